@@ -1,0 +1,42 @@
+"""The stated limits, and the room to recurse that formulas within them need."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+
+@dataclass
+class Limits:
+    """Budgets that a user may change, as in `logicc.limits.cases = 10**11`."""
+
+    cases: int = 2**32  # that one quantifier may enumerate
+    contraction_cases: int = 2**42  # that it may cover as a matrix product
+    memory: int = 2**22  # cases in one tensor, past which a quantifier is tiled
+    accelerator_memory: int = 2**27
+    model_inputs: int = 2**25  # numbers in one model call over crossed variables
+    diagram_nodes: int = 500_000
+    ground_clauses: int = 200_000
+
+
+limits = Limits()
+MAX_TEXT = 10_000_000
+MAX_DEPTH = 200
+
+_FRAMES_PER_LEVEL = 100
+_lock = threading.RLock()
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Let one thread at a time walk a tree of the greatest allowed depth."""
+    with _lock:
+        before = sys.getrecursionlimit()
+        sys.setrecursionlimit(before + MAX_DEPTH * _FRAMES_PER_LEVEL)
+        try:
+            yield
+        finally:
+            sys.setrecursionlimit(before)

@@ -1,0 +1,255 @@
+"""Builds the syntax tree while lark parses: one method for each rule of the formula grammar."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from lark import Token, Transformer
+
+from logicc.errors import LogicError, Place, one_of, parse_error
+from logicc.logic import quantifiers as q
+from logicc.logic import tree as t
+from logicc.logic.tokens import place_of
+
+_SIGNS = {"=": "==", "≠": "!=", "≤": "<=", "≥": ">=", "−": "-", "–": "-", "×": "*"}
+_COUNTING = {"exactly": q.Exactly, "at_least": q.AtLeast, "at_most": q.AtMost}
+_HYPHEN = "A name cannot hold a hyphen. Write `{0}` between backticks or with _; to subtract, add spaces."
+_HYPHENATED = re.compile(r"\w+(?:[-–]\w+)+")
+
+
+@dataclass
+class _Chain:
+    """Operands of one level, collected before the node is made so that long chains stay linear."""
+
+    level: str
+    signs: list[Token]
+    operands: list[t.Expr]
+
+
+class Builder(Transformer):
+    def begin(self, text: str) -> None:
+        self.text = text
+        self.unit_variables: set[str] = set()  # of quantifiers that have no colon
+        self.hyphens: list[tuple[t.Expr, Token]] = []  # minus signs with no spaces, by left operand
+
+    def at(self, token: Token, make: Any, *arguments: Any, **options: Any) -> Any:
+        """Make a node that knows its place, or say where the making failed."""
+        place = place_of(token, self.text)
+        try:
+            node = make(*arguments, **options)
+        except LogicError as error:
+            raise type(error)(f"{error}\n  at {place}") from None
+        node.place = node.place or place
+        return node
+
+    def done(self, node: Any) -> Any:
+        if not isinstance(node, _Chain):
+            return node
+        first, operands = node.signs[0], node.operands
+        signs = tuple([_SIGNS.get(sign, str(sign)) for sign in node.signs])
+        if node.level == "COMPARE":
+            pairs = zip(node.signs, signs, pairwise(operands))
+            return t.And(*[self.at(token, t.Compare, sign, *pair) for token, sign, pair in pairs])
+        if node.level in ("PLUS", "TIMES"):
+            self.hyphens += [(left, sign) for left, sign in zip(operands, node.signs) if self.tight(sign)]
+            return self.at(first, t.Arithmetic, signs, *operands)
+        if node.level in ("XOR", "IFF") and len(signs) > 1:
+            other = "exactly(1, a, b, c)" if node.level == "XOR" else "(a <-> b) & (b <-> c)"
+            message = f"A chain of {first} can be read in two ways. Add brackets, as in (a {first} b) "
+            raise parse_error(f"{message}{first} c, or write {other}.", place_of(node.signs[1], self.text))
+        make = {"AND": t.And, "OR": t.Or, "XOR": t.Xor, "IFF": t.Equivalent}[node.level]
+        return self.at(first, make, *[self.formula(operand) for operand in operands])
+
+    def tight(self, sign: Token) -> bool:
+        at = sign.start_pos or 0
+        return bool(_HYPHENATED.fullmatch(self.text, max(at - 1, 0), at + 2))
+
+    def hyphen_error(self, sign: Token) -> Exception:
+        at = sign.start_pos or 0
+        word = next(m for m in _HYPHENATED.finditer(self.text, max(0, at - 80), at + 80) if m.end() > at)
+        return parse_error(_HYPHEN.format(word.group()), Place(self.text, at))
+
+    def formula(self, node: Any) -> t.Expr:
+        node = self.done(node)
+        if node.is_formula:
+            return node
+        for left, sign in self.hyphens:
+            if any(left is child for child in node.children):
+                raise self.hyphen_error(sign)
+        message = f"`{node}` is a term, but a formula is needed here. Compare it with something."
+        raise parse_error(message, node.place or Place(self.text, 0))
+
+    def rule(self, parts: list[Any]) -> tuple[str | None, float | None, t.Expr]:
+        formula = self.formula(parts[0])
+        if self.unit_variables or self.hyphens:
+            self.refuse_misreadings(formula)
+        self.begin(self.text)
+        return None, None, formula
+
+    def refuse_misreadings(self, formula: t.Expr) -> None:
+        free = {leaf.name: leaf for leaf in q.free_leaves(formula)}
+        for name in sorted(self.unit_variables & free.keys()):
+            raise parse_error(
+                f"The variable {name} is outside the scope of its quantifier, which without a colon takes "
+                f"only the next unit. Write ∀{name} (...) with brackets around all of it, or forall {name}: ...",
+                free[name].place or Place(self.text, 0),
+            )
+        # `tower-b` as a whole argument is likelier a name than a difference; `S-I` and `t-1` are not.
+        signs = {id(left): sign for left, sign in self.hyphens}
+        for term in (c for node in formula.walk() if node.kind == "apply" for c in node.children):
+            parts = term.children if term.kind == "arithmetic" else ()
+            if parts and parts[0].kind == "name" and all(id(part) in signs for part in parts[:-1]):
+                unbound = all(part.kind == "literal" or part.label in free for part in parts)
+                if unbound and sum(len(str(part)) for part in parts) > 2:
+                    raise self.hyphen_error(signs[id(parts[0])])
+
+    def labelled(self, parts: list[Any]) -> tuple[str | None, float | None, t.Expr]:
+        label, weight = self.done(parts[0]), None
+        if label.kind == "item" and len(label.children) == 2 and label.children[1].kind == "literal":
+            label, weight = label.children[0], label.children[1].constant
+        if label.kind != "name" or isinstance(weight, str):
+            if self.hyphens:
+                raise self.hyphen_error(self.hyphens[0][1])
+            message = "Only a rule's name stands before a colon, as in `name: ...` or `name [2.0]: ...`."
+            raise parse_error(message, place_of(parts[1], self.text))
+        return label.name, weight, self.rule(parts[2:])[2]
+
+    def chain(self, parts: list[Any]) -> _Chain:
+        left, sign, right = parts
+        level = "PLUS" if sign.type == "MINUS" else sign.type
+        if not isinstance(left, _Chain) or left.level != level:
+            left = _Chain(level, [], [self.done(left)])
+        left.signs.append(sign)
+        left.operands.append(self.done(right))
+        return left
+
+    def implies(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[1], t.Implies, self.formula(parts[0]), self.formula(parts[2]))
+
+    def negated(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[0], t.Not, self.formula(parts[1]))
+
+    def quantified(self, parts: list[Any]) -> t.Expr:
+        word, options, binders, guard, _, body = parts
+        make = q.ForAll if word.lower() in ("forall", "∀") else q.Exists
+        return self.at(word, make, binders, self.formula(body), where=guard, **(options or {}))
+
+    def quantified_unit(self, parts: list[Any]) -> t.Expr:
+        word, options, binders, body = parts
+        self.unit_variables.update(binder.variables[0].name for binder in binders)
+        return self.quantified([word, options, binders, None, None, body])
+
+    def counted_cases(self, parts: list[Any]) -> t.Expr:
+        word, k, binders, guard, _, body = parts
+        return self.at(word, _COUNTING[word.lower()], self.number([k]), binders, self.formula(body), where=guard)
+
+    def counted(self, parts: list[Any]) -> t.Expr:
+        word, _, (k, *operands), _ = parts
+        return self.at(word, _COUNTING[word.lower()], k, [self.formula(operand) for operand in operands])
+
+    def guard(self, parts: list[Any]) -> t.Expr:
+        return self.formula(parts[1])
+
+    def options(self, parts: list[Any]) -> dict[str, t.Expr]:
+        options = dict(parts[1::2])
+        if len(options) < len(parts[1::2]):
+            raise parse_error("An option is given twice. Keep one.", place_of(parts[0], self.text))
+        return options
+
+    def option(self, parts: list[Any]) -> tuple[str, t.Expr]:
+        if parts[0] not in ("p", "sample") or parts[1] != "=":
+            raise parse_error("The options are p=... and sample=...", place_of(parts[0], self.text))
+        return str(parts[0]), self.done(parts[2])
+
+    def first_name(self, parts: list[Any]) -> list[q.Binder]:
+        return [q.Binder("free", [self.name(parts)])]
+
+    def next_name(self, parts: list[Any]) -> list[q.Binder]:
+        parts[0].extend(self.first_name(parts[2:]))
+        return parts[0]
+
+    def more_binders(self, parts: list[Any]) -> list[q.Binder]:
+        return parts[0] + parts[2]
+
+    def names_in(self, parts: list[Any]) -> list[q.Binder]:
+        domain = self.domain(parts[2], parts[1])
+        return [self.at(parts[1], q.Binder, "in", binder.variables, domain) for binder in parts[0]]
+
+    def row_in(self, parts: list[Any]) -> list[q.Binder]:
+        names = [binder.variables[0] for binder in parts[1]]
+        how = "rows" if len(names) > 1 else "in"
+        return [self.at(parts[3], q.Binder, how, names, self.domain(parts[4], parts[3]))]
+
+    def zipped(self, parts: list[Any]) -> list[q.Binder]:
+        return [q.Binder("zip", [binder.variables[0] for binder in parts[2]])]
+
+    def domain(self, node: Any, token: Token) -> t.Expr:
+        node = self.done(node)
+        if node.kind == "apply" and node.children[0].label == "range":
+            return self.at(token, _range, *node.children[1:])
+        return node
+
+    def inclusive_range(self, parts: list[Any]) -> t.Expr:
+        last = self.done(parts[2])
+        stop = last.constant + 1 if last.kind == "literal" and last.label[1] is int else last + 1
+        return self.at(parts[1], q.Range, self.done(parts[0]), stop)
+
+    def listed(self, parts: list[Any]) -> t.Expr:
+        items = parts[1] or []
+        return self.at(parts[0], q.as_domain, list(dict.fromkeys(items)) if parts[0] == "{" else items)
+
+    def items(self, parts: list[Any]) -> list[Any]:
+        return [self.done(part) for part in parts[::2]]
+
+    arguments = items
+
+    def row(self, parts: list[Any]) -> tuple[Any, ...]:
+        return tuple(self.items(parts[1:]))
+
+    def minus(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[0], t.Expr.__neg__, self.done(parts[1]))
+
+    def power(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[1], t.Arithmetic, ("**",), parts[0], self.done(parts[2]))
+
+    def name(self, parts: list[Any]) -> t.Expr:
+        word = str(parts[0])
+        if word == "``":
+            raise parse_error("A name cannot be empty.", place_of(parts[0], self.text))
+        return self.at(parts[0], t.Name.assemble, word[1:-1].replace("``", "`") if word[0] == "`" else word)
+
+    def number(self, parts: list[Any]) -> t.Expr:
+        word = parts[0].replace("−", "-")
+        if len(word) > 1000:
+            raise parse_error("A number may have at most 1,000 digits.", place_of(parts[0], self.text))
+        return self.at(parts[0], t.Literal, int(word) if word.isdigit() else float(word))
+
+    def string(self, parts: list[Any]) -> t.Expr:
+        text = re.sub(r"""\\(["'\\n])""", lambda m: "\n" if m[1] == "n" else m[1], parts[0][1:-1])
+        return self.at(parts[0], t.Literal, text)
+
+    def truth(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[0], t.Truth, parts[0].lower() in ("true", "⊤"))
+
+    def applied(self, parts: list[Any]) -> t.Expr:
+        if parts[0] == "abs" and len(parts[2]) == 1:
+            return self.at(parts[0], t.Unary, "abs", parts[2][0])
+        return self.at(parts[0], t.Apply, self.name(parts), *parts[2])
+
+    def indexed(self, parts: list[Any]) -> t.Expr:
+        return self.at(parts[1], t.Item, parts[0], *parts[2])
+
+    def bracketed(self, parts: list[Any]) -> t.Expr:
+        return self.done(parts[1])
+
+
+def _range(*bounds: t.Expr) -> t.Expr:
+    one_of("The number of arguments to range", len(bounds), (1, 2, 3))
+    if len(bounds) < 3:
+        return q.Range(bounds[0] if len(bounds) == 2 else 0, bounds[-1])
+    if bounds[2].kind != "literal" or bounds[2].label[1] is not int or bounds[2].label[0] == 0:
+        raise LogicError("The step of a range must be a whole number other than 0.")
+    return q.Range(bounds[0], bounds[1], bounds[2].label[0])

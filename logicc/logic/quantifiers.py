@@ -1,0 +1,273 @@
+"""Quantifiers, counting and domains in the syntax tree."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from logicc.errors import LogicError
+from logicc.logic.tree import (
+    Expr,
+    Formula,
+    Held,
+    Literal,
+    Name,
+    as_formula,
+    as_term,
+    is_sympy,
+    is_tensor,
+    normal_name,
+    true,
+)
+
+
+class Range(Expr):
+    """The integers from a start up to a stop, with the step as the label."""
+
+    __slots__ = ()
+    kind = "range"
+
+    def __init__(self, start: Any, stop: Any, step: int = 1) -> None:
+        self._fill(step, (as_term(start), as_term(stop)))
+
+
+class Values(Expr):
+    """A listed domain of plain Python values."""
+
+    __slots__ = ()
+    kind = "values"
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self._fill((values, types_of(values)))
+
+
+class Terms(Expr):
+    """A listed domain that holds names or other terms; with `label` true, one row of such a domain."""
+
+    __slots__ = ()
+    kind = "terms"
+
+    def __init__(self, items: Iterable[Any], row: bool = False) -> None:
+        self._fill(row, tuple([_item(item) for item in items]))
+
+
+def _item(item: Any) -> Expr:
+    if isinstance(item, tuple):
+        return Terms(item, row=True)
+    return item if isinstance(item, Terms) else as_term(item)
+
+
+def types_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Tells (1, 2) from (1.0, 2.0), which Python finds equal."""
+    return tuple([tuple(map(type, value)) if type(value) is tuple else type(value) for value in values])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Literal):
+        return value.constant
+    if isinstance(value, list | tuple):
+        return tuple([_plain(part) for part in value])
+    if isinstance(value, str):
+        return normal_name(value)
+    return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+def read_values(domain: Iterable[Any]) -> tuple[Any, ...]:
+    """The values of an iterable, read once; a set is sorted, so that hashing decides nothing."""
+    values = [value if type(value) is int else _plain(value) for value in domain]
+    if isinstance(domain, set | frozenset):
+        values.sort(key=lambda v: (0, v, "") if isinstance(v, numbers.Real) else (1, 0, str(v)))
+    try:
+        hash(tuple(values))
+    except TypeError:
+        raise LogicError("The values of a listed domain must be hashable. Use tuples or a tensor.") from None
+    return tuple(values)
+
+
+def as_domain(domain: Any) -> Expr:
+    if isinstance(domain, Range | Values | Terms):
+        return domain
+    if isinstance(domain, str):
+        return Name.assemble(normal_name(domain))
+    if isinstance(domain, range):
+        return Range(domain.start, domain.stop, domain.step)
+    if isinstance(domain, Expr) or is_tensor(domain) or is_sympy(domain):
+        return as_term(domain)
+    if not isinstance(domain, Iterable) or isinstance(domain, Mapping):
+        raise LogicError(f"A domain is a list, set, range, tensor or name, not a {type(domain).__name__}.")
+    values = read_values(domain)
+    parts = (part for value in values for part in (value if type(value) is tuple else (value,)))
+    return Terms(values) if any(isinstance(p, Expr) or is_tensor(p) for p in parts) else Values(values)
+
+
+class Binder(Expr):
+    """Variables that share one axis. The label says how: "free", "zip", "in" or "rows" of a domain."""
+
+    __slots__ = ()
+    kind = "binder"
+
+    def __init__(self, how: str, variables: Sequence[Any], domain: Any = None) -> None:
+        names = [Name.assemble(normal_name(v)) if isinstance(v, str) else v for v in variables]
+        for name in names:
+            if not isinstance(name, Name | Held) or name.name is None:
+                raise LogicError(f"Only a Variable can be quantified, not `{name}`.")
+            if isinstance(name, Held) and domain is not None:
+                raise LogicError(f"`{name}` already has individuals. Leave the domain out.")
+        self._fill(how, (*names, as_domain(domain)) if domain is not None else tuple(names))
+
+    @property
+    def variables(self) -> tuple[Any, ...]:
+        return self.children if self.domain is None else self.children[:-1]
+
+    @property
+    def domain(self) -> Expr | None:
+        return self.children[-1] if self.label in ("in", "rows") else None
+
+
+def Zip(first: Any, *others: Any) -> Binder:
+    """Pairs the rows of bound variables in a quantifier: `ForAll(Zip(x, y), body)`."""
+    return Binder("zip", (first, *others))
+
+
+def _binders(variables: Any, rest: tuple[Any, ...]) -> list[Binder]:
+    if len(rest) not in (1, 2):
+        raise LogicError("A quantifier takes (variable, body) or (variable, domain, body).")
+    several = list(variables) if isinstance(variables, list | tuple) else [variables]
+    if not several:
+        raise LogicError("A quantifier needs at least one variable.")
+    if len(rest) == 2:
+        return [Binder("rows" if len(several) > 1 else "in", several, rest[0])]
+    return [v if isinstance(v, Binder) else Binder("free", [v]) for v in several]
+
+
+class Quantified(Formula):
+    """Children: the binders, the guard, the body and, where it is set, `p`."""
+
+    __slots__ = ()
+
+    def _bind(self, variables: Any, rest: tuple[Any, ...], where: Any, count: int | None, p: Any) -> None:
+        binders = _binders(variables, rest)
+        names = [variable.name for binder in binders for variable in binder.variables]
+        if len(set(names)) < len(names):
+            raise LogicError(f"A quantifier names the same variable twice: {', '.join(names)}.")
+        guard = true if where is None else as_formula(where)
+        power = () if p is None else (_power(as_term(p)),)
+        self._fill((len(binders), count), (*binders, guard, as_formula(rest[-1]), *power))
+
+    @property
+    def binders(self) -> tuple[Any, ...]:
+        return self.children[: self.label[0]]
+
+    @property
+    def where(self) -> Expr | None:
+        guard = self.children[self.label[0]]
+        return None if guard.kind == "truth" and guard.label else guard
+
+    @property
+    def body(self) -> Expr:
+        return self.children[self.label[0] + 1]
+
+    @property
+    def p(self) -> Expr | None:
+        return self.children[-1] if len(self.children) > self.label[0] + 2 else None
+
+    @property
+    def count(self) -> int | None:
+        """The size of the sample, or the k of a counting quantifier."""
+        return self.label[1]
+
+
+def check_power(p: Any) -> None:
+    if isinstance(p, bool) or not isinstance(p, numbers.Real) or not 1 <= float(p) < float("inf"):
+        raise LogicError(f"p must be a finite number of at least 1, not {p!r}.")
+
+
+def _power(p: Expr) -> Expr:
+    if not isinstance(p, Name):
+        check_power(p.constant if isinstance(p, Literal) else p)
+    return p
+
+
+def _whole(value: Any, what: str) -> int:
+    value = _plain(value)
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise LogicError(f"{what} must be a whole number, not {value!r}.")
+    return value
+
+
+class _Quantifier(Quantified):
+    __slots__ = ()
+
+    def __init__(self, variables: Any, *rest: Any, where: Any = None, p: Any = None, sample: Any = None):
+        if sample is not None and (sample := _whole(sample, "sample")) < 1:
+            raise LogicError(f"sample must be at least 1, not {sample}.")
+        self._bind(variables, rest, where, sample, p)
+
+
+class ForAll(_Quantifier):
+    """`ForAll(Y, domain, body)` or `ForAll(Y, body)`, with the options `where`, `p` and `sample`."""
+
+    __slots__ = ()
+    kind = "forall"
+
+
+class Exists(_Quantifier):
+    """`Exists(Y, domain, body)` or `Exists(Y, body)`, with the options `where`, `p` and `sample`."""
+
+    __slots__ = ()
+    kind = "exists"
+
+
+class Counting(Quantified):
+    """Counts cases, or, with no binders, its children."""
+
+    __slots__ = ()
+
+    def __init__(self, k: Any, subject: Any, *rest: Any, where: Any = None) -> None:
+        k = _whole(k, f"The count of {self.kind}")
+        if rest:
+            self._bind(subject, rest, where, k, None)
+        elif where is not None or isinstance(subject, Expr | str) or not isinstance(subject, Iterable):
+            name = type(self).__name__
+            raise LogicError(f"Write {name}(k, [a, b, ...]) or {name}(k, Y, domain, body).")
+        else:
+            self._fill((0, k), tuple([as_formula(operand) for operand in subject]))
+
+
+class Exactly(Counting):
+    """`Exactly(k, [a, b, ...])` or `Exactly(k, Y, domain, body)`."""
+
+    __slots__ = ()
+    kind = "exactly"
+
+
+class AtLeast(Counting):
+    """`AtLeast(k, [a, b, ...])` or `AtLeast(k, Y, domain, body)`."""
+
+    __slots__ = ()
+    kind = "at_least"
+
+
+class AtMost(Counting):
+    """`AtMost(k, [a, b, ...])` or `AtMost(k, Y, domain, body)`."""
+
+    __slots__ = ()
+    kind = "at_most"
+
+
+def free_leaves(expr: Expr) -> list[Name | Held]:
+    """The names and grounded variables that no quantifier binds, in order of first use."""
+    free: dict[int, dict[str, Name | Held]] = {}
+    for node in expr.walk():
+        found: dict[str, Name | Held] = {}
+        if isinstance(node, Name | Held):
+            found = {} if node.name is None else {node.name: node}
+        else:
+            for child in node.children[1:] if node.kind == "apply" else node.children:
+                found |= {name: leaf for name, leaf in free[id(child)].items() if name not in found}
+            for binder in node.binders if isinstance(node, Quantified) else ():
+                for variable in binder.variables:
+                    found.pop(variable.name, None)
+        free[id(node)] = found
+    return list(free[id(expr)].values())

@@ -1,0 +1,74 @@
+"""Rule sets: formulas with names and weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from logicc.errors import LogicError, suggestion
+from logicc.logic.printer import name_as_text, to_latex
+from logicc.logic.tree import Expr, Name
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    formula: Expr
+    weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.weight < math.inf:
+            raise LogicError(f"The weight of rule {self.name!r} is {self.weight}. Use a number of 0 or more.")
+
+    def __str__(self) -> str:
+        weight = "" if self.weight == 1 else f" [{self.weight}]"
+        return f"{name_as_text(self.name)}{weight}: {self.formula}"
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    """Rules in order. Index it by position or by name."""
+
+    rules: tuple[Rule, ...]
+
+    @staticmethod
+    def of(entries: Iterable[tuple[str | None, float | None, Expr]]) -> RuleSet:
+        """From (name, weight, formula). A rule with no name is `rule_1`, `rule_2`, ... by its position."""
+        entries = list(entries)
+        given = {name for name, _, _ in entries}
+        rules: dict[str, Rule] = {}
+        for position, (name, weight, formula) in enumerate(entries, 1):
+            if name is None:
+                name = f"rule_{position}"
+                while name in given:
+                    name += "_"
+            if name in rules:
+                where = f"\n  at {formula.place}" if formula.place else ""
+                raise LogicError(f"Two rules are named {name!r}. Rename one.{where}")
+            rules[name] = Rule(name, formula, 1.0 if weight is None else float(str(weight)))
+        return RuleSet(tuple(rules.values()))
+
+    def __iter__(self) -> Iterator[Rule]:
+        return iter(self.rules)
+
+    def __len__(self) -> int:
+        return len(self.rules)
+
+    def __getitem__(self, key: int | str) -> Rule:
+        if isinstance(key, int):
+            return self.rules[key]
+        for rule in self.rules:
+            if rule.name == key:
+                return rule
+        raise KeyError(f"No rule is named {key!r}. {suggestion(key, [rule.name for rule in self.rules])}")
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.rules))
+
+    def _repr_latex_(self) -> str:
+        rows = []
+        for rule in self.rules:
+            weight = "" if rule.weight == 1 else rf"\,[{rule.weight}]"
+            rows.append(rf"{to_latex(Name.assemble(rule.name))}{weight}\colon & {to_latex(rule.formula)}")
+        return r"$\begin{array}{ll}" + r" \\ ".join(rows) + r"\end{array}$"

@@ -1,0 +1,57 @@
+"""`Symbol` and `Variable`: where a formula written in Python starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from logicc.errors import LogicError
+from logicc.logic.tree import Held, Name, normal_name
+
+
+def _named(cls: type[Name], names: str) -> Any:
+    if not isinstance(names, str) or not names.replace(",", " ").split():
+        raise LogicError(f'{cls.__name__} takes names in a string, as in {cls.__name__}("A B").')
+    if len(names) > 2 and names[0] == names[-1] == "`" and "`" not in names[1:-1]:
+        return cls.assemble(normal_name(names[1:-1]))
+    made = tuple([cls.assemble(normal_name(name)) for name in names.replace(",", " ").split()])
+    return made if len(made) > 1 else made[0]
+
+
+class Symbol(Name):
+    """`Symbol("P Q")` gives one predicate, function or proposition for each name."""
+
+    __slots__ = ()
+
+    def __new__(cls, names: str) -> Any:
+        return _named(cls, names)
+
+
+class Variable(Name):
+    """`Variable("X Y")` gives one variable for each name; `Variable("x", tensor)` ranges over rows."""
+
+    __slots__ = ()
+
+    def __new__(cls, names: str, individuals: Any = None) -> Any:
+        if individuals is None:
+            return _named(cls, names)
+        if not isinstance(names, str) or len(names.split()) != 1:
+            raise LogicError('A variable with individuals has one name, as in Variable("x", tensor).')
+        return Held(Individuals(individuals), normal_name(names))
+
+    @staticmethod
+    def from_constants(name: str, constants: Iterable[Held]) -> Held:
+        """A variable over constants, which are stacked anew at each use so that they can be trained."""
+        members = list(constants)
+        if not members or not all(isinstance(c, Held) and c.name is None for c in members):
+            raise LogicError("Variable.from_constants takes a list of one or more Constant objects.")
+        return Held(Individuals([constant.meaning for constant in members], stacked=True), normal_name(name))
+
+
+class Individuals:
+    """What a grounded variable ranges over: the rows of `data`, or its members if `stacked`."""
+
+    def __init__(self, data: Any, stacked: bool = False) -> None:
+        self.data = data
+        self.stacked = stacked
+        self.backward_passes: list[bool] | None = None  # watched only for a computed tensor

@@ -1,0 +1,90 @@
+"""SymPy at the border. It sorts and merges operands, so trees are converted, never stored in it."""
+
+from __future__ import annotations
+
+import operator
+from functools import reduce
+from typing import Any
+
+import sympy
+from sympy.logic import boolalg
+
+from logicc.errors import LogicError
+from logicc.logic import tree as t
+
+_CONNECTIVES = {
+    "not": sympy.Not, "and": sympy.And, "or": sympy.Or, "xor": sympy.Xor,
+    "implies": sympy.Implies, "iff": sympy.Equivalent,
+}  # fmt: skip
+_ARITHMETIC = {
+    "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
+    "//": operator.floordiv, "%": operator.mod, "**": operator.pow,
+}  # fmt: skip
+_FROM_SYMPY: dict[Any, Any] = {
+    sympy.Not: t.Not, sympy.And: t.And, sympy.Or: t.Or, sympy.Implies: t.Implies,
+    sympy.Equivalent: t.Equivalent, sympy.Abs: abs, sympy.Mod: operator.mod, sympy.Pow: operator.pow,
+    sympy.Xor: lambda *parts: reduce(t.Xor, parts),
+    sympy.ITE: lambda test, then, other: t.Or(t.And(test, then), t.And(t.Not(test), other)),
+    sympy.Add: lambda *parts: reduce(operator.add, parts),
+    sympy.Mul: lambda *parts: reduce(operator.mul, parts),
+    sympy.floor: lambda part: part // 1,
+}  # fmt: skip
+
+
+class Opaque(sympy.Symbol):
+    """A logicc formula or term that SymPy treats as one symbol."""
+
+    __slots__ = ("expr",)
+
+    def __new__(cls, expr: t.Expr) -> Any:
+        symbol = sympy.Symbol.__xnew__(cls, str(expr))
+        symbol.expr = expr
+        return symbol
+
+    def __getnewargs_ex__(self) -> Any:
+        return (self.expr,), {}
+
+    def _hashable_content(self) -> tuple[Any, ...]:
+        return (self.name, hash(self.expr) if self.expr.grounded else 0)
+
+
+def as_operand(expr: t.Expr) -> Any:
+    if expr.kind == "truth":
+        return sympy.true if expr.label else sympy.false
+    return sympy.Symbol(expr.label) if expr.kind == "name" else Opaque(expr)
+
+
+def to_sympy(expr: t.Expr) -> Any:
+    if expr.kind in _CONNECTIVES:
+        return _CONNECTIVES[expr.kind](*[to_sympy(child) for child in expr.children])
+    if expr.kind == "compare":
+        return sympy.Rel(to_sympy(expr.children[0]), to_sympy(expr.children[1]), expr.label)
+    if expr.kind == "literal" and expr.label[1] is not str:
+        return (sympy.Integer if expr.label[1] is int else sympy.Float)(expr.label[0])
+    if expr.kind == "unary":
+        return (abs if expr.label == "abs" else operator.neg)(to_sympy(expr.children[0]))
+    if expr.kind == "arithmetic":
+        total = to_sympy(expr.children[0])
+        for sign, child in zip(expr.label, expr.children[1:]):
+            total = _ARITHMETIC[sign](total, to_sympy(child))
+        return total
+    return as_operand(expr)
+
+
+def from_sympy(expr: Any) -> t.Expr:
+    if isinstance(expr, Opaque):
+        return expr.expr
+    if isinstance(expr, sympy.Symbol):
+        return t.Name.assemble(t.normal_name(expr.name))
+    if isinstance(expr, boolalg.BooleanAtom):
+        return t.Truth(bool(expr))
+    if getattr(expr, "is_number", False) and expr.is_extended_real:
+        return t.Literal(int(expr) if expr.is_Integer else float(expr))
+    parts = [from_sympy(part) for part in expr.args]
+    if isinstance(expr, sympy.Rel):
+        return t.Compare(expr.rel_op, *parts)
+    if isinstance(expr, sympy.core.function.AppliedUndef):
+        return t.Apply(t.Name.assemble(t.normal_name(expr.func.__name__)), *parts)
+    if expr.func not in _FROM_SYMPY:
+        raise LogicError(f"SymPy's {type(expr).__name__} has no meaning in logicc. Use a Function for it.")
+    return _FROM_SYMPY[expr.func](*parts)
