@@ -1,0 +1,25 @@
+"""Compile first-order logic into fast, correct PyTorch losses."""
+
+from logicc import grounded as _grounded  # noqa: F401  (gives trees their `.value`)
+from logicc.api import compile_logic, logic_to_loss
+from logicc.budgets import limits
+from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, TNormCompiler
+from logicc.errors import ConflictError, LimitError, LogicError, ParseError
+from logicc.grounding import Constant, Function, Predicate
+from logicc.logic import *  # noqa: F403
+from logicc.logic import __all__ as _language
+from logicc.losses.combined import CombinedLoss
+from logicc.losses.expression import CompiledExpression
+from logicc.losses.logic_loss import LogicLoss
+from logicc.losses.weights import Multiplier
+from logicc.tnorms import *  # noqa: F403
+from logicc.tnorms import __all__ as _back_ends
+
+__version__ = "0.1.0"
+__all__ = [
+    "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "Function", "LimitError",
+    "LinearThresholdUnitCompiler", "LogicCompiler", "LogicError", "LogicLoss", "Multiplier", "ParseError",
+    "Predicate", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
+]  # fmt: skip
+__all__ += _language
+__all__ += _back_ends

@@ -54,4 +54,4 @@ class Individuals:
     def __init__(self, data: Any, stacked: bool = False) -> None:
         self.data = data
         self.stacked = stacked
-        self.backward_passes: list[bool] | None = None  # watched only for a computed tensor
+        self.history: set[str] = set()  # of a computed tensor: "watched", then "trained"

@@ -1,0 +1,1 @@
+"""resolve (names to axes) -> normal (operators) -> spaces (tensor expressions) -> lower -> plan."""

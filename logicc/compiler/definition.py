@@ -1,0 +1,134 @@
+"""Rules with their back end, checked as far as they can be before any call."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from logicc.compiler.nodes import building
+from logicc.compiler.resolve import Resolved, Resolver
+from logicc.compiler.scope import ONE_INPUT, ONE_PREDICATE, Environment, Symbol
+from logicc.compiler.signature import Inputs, holds_tensors
+from logicc.compiler.tensors import Input
+from logicc.compiler.terms import Usage
+from logicc.errors import LogicError, suggestion
+from logicc.grounding.models import Model
+from logicc.logic.rules import Rule
+from logicc.logic.tree import normal_name
+from logicc.tnorms.aggregators import Aggregator
+from logicc.tnorms.base import Connectives
+from logicc.tnorms.families import IMPLICATIONS
+from logicc.tnorms.operators import Operators
+
+OPTIONS = ("quantify", "reduction", "post_processing", "return_boolean")
+
+
+@dataclass(frozen=True)
+class Backend:
+    connectives: Connectives
+    forall: Aggregator | None = None
+    exists: Aggregator | None = None
+    implication: str | None = None
+    loss: str | None = None
+    scale: float = 1.0
+
+    def operators(self) -> Operators:
+        operators = self.connectives.operators()
+        changes: dict[str, Any] = {"loss": self.loss or operators.loss}
+        if self.implication:
+            changes["implication"] = IMPLICATIONS[self.implication]
+        if self.forall:
+            aggregate = self.forall.aggregate(True)
+            changes.update(forall=aggregate, listed_forall=aggregate, rows=None, aggregates_rules=True)
+        if self.exists:
+            aggregate = self.exists.aggregate(False)
+            changes.update(exists=aggregate, listed_exists=aggregate)
+        return replace(operators, **changes)
+
+
+class Definition:
+    """Holds no model and no tensor. `fixed` has the plain Python values, such as listed domains."""
+
+    def __init__(
+        self,
+        rules: Iterable[Rule],
+        is_set: bool,
+        backend: Backend,
+        models: Mapping[str, Model],
+        stored: Mapping[str, Any],
+        fixed: Mapping[str, Any],
+        constants: frozenset[str],
+        sharded: tuple[str, ...] = (),
+        as_term: bool = False,
+    ) -> None:
+        self.rules, self.is_set, self.backend, self.as_term = tuple(rules), is_set, backend, as_term
+        self.fixed, self.constants, self.sharded = dict(fixed), constants, sharded
+        self.positional = ONE_PREDICATE in models and (ONE_INPUT if models[ONE_PREDICATE].inputs else ONE_PREDICATE)
+        inputs = Inputs()
+        inputs.values.extend(models.values())
+        with torch.no_grad():
+            entries = {name: inputs.describe(name, value) for name, value in stored.items()}
+        with building({}):
+            environment = self.environment(models, 0, {}, entries, lenient=True)
+            self.resolve(environment, Usage())
+        self.names = tuple(environment.used)
+        self.classes = frozenset(environment.classes_used)
+        closed = constants | {name for name, model in models.items() if model.inputs}
+        self.open = frozenset(self.names) - closed
+        self.closed = closed & {n.label for rule in self.rules for n in rule.formula.walk() if n.kind == "name"}
+        for name in self.open.intersection(OPTIONS):
+            raise LogicError(f"{name} is an option of the call, so it cannot be a name in a formula. Rename it.")
+        for name in set(sharded).difference(self.names):
+            raise LogicError(f"sharded names {name!r}, which the rules do not use. {suggestion(name, self.names)}")
+
+    def environment(
+        self, models: Mapping[str, Model], first_slot: int, runners: dict[Any, Any], entries: Any, lenient: bool = False
+    ) -> Environment:
+        """`runners` collects one model for each callable, across all the definitions of a plan."""
+        symbols = {}
+        for slot, (name, model) in enumerate(models.items(), first_slot):
+            symbols[name] = Symbol(model, Input(slot), runners.setdefault(model.identity(), Input(slot)))
+        return Environment(symbols, {**self.fixed, **entries}, self.constants, lenient)
+
+    def resolve(self, environment: Environment, usage: Usage) -> list[Resolved]:
+        return [Resolver(environment, rule.formula, usage).resolve(self.as_term) for rule in self.rules]
+
+    def accepted(self, positional: tuple[Any, ...], keywords: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A call's bindings by name, without the tensors that no rule uses."""
+        if not keywords.keys() <= self.open:
+            keywords = {normal_name(name): value for name, value in keywords.items()}
+            keywords = {name: value for name, value in keywords.items() if self._is_used(name, value)}
+        if not positional:
+            return keywords
+        if not self.positional or len(positional) > 1:
+            wanted = ", ".join(f"{name}=..." for name in self.names if name in self.open)
+            raise LogicError(
+                "Pass one positional input." if self.positional else f"Pass the bindings by keyword: {wanted}."
+            )
+        return {self.positional: positional[0], **keywords}
+
+    def _is_used(self, name: str, value: Any) -> bool:
+        if name in self.open:
+            return True
+        if name in self.classes:
+            raise LogicError(f"{name} is a class in these rules, so it cannot be bound. Remove or rename the keyword.")
+        if name in self.closed:
+            raise LogicError(f"{name} has its meaning from `predicates`. To bind it at the call, remove it there.")
+        if name in OPTIONS or not holds_tensors(value):
+            known = [*[n for n in self.names if n in self.open and n != self.positional], *set(OPTIONS) - {name}]
+            raise LogicError(f"{name} is not a name in the rules, or an option of this call. {suggestion(name, sorted(known))}")
+        return False
+
+    def signature(self, inputs: Inputs, stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, ...]:
+        """An entry for each of `names`, or None where it is fixed or not bound."""
+        entries: list[Any] = []
+        for name in self.names:
+            if name in given or name in stored:
+                value = given[name] if name in given else stored[name]
+                entries.append(inputs.shard(name, value) if name in self.sharded else inputs.describe(name, value))
+            else:
+                entries.append(None)
+        return tuple(entries)

@@ -1,0 +1,172 @@
+"""A plan: tensor operations in order, each result freed after its last use."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+Frame = dict[int, Any]
+TRACE = -1  # the key of a frame's observer, which `explain` sets
+_numbers = itertools.count(-2, -1)  # a call's inputs have the numbers from 0 up
+
+
+class Op:
+    """A value in a plan: computed by `function`, or a constant, or, with neither, set from outside."""
+
+    __slots__ = ("function", "inputs", "note", "number", "once", "value")
+
+    def __init__(self, function: Any = None, inputs: Sequence[Op] = (), value: Any = ..., once: bool = False):
+        self.function, self.inputs, self.value, self.once = function, tuple(inputs), value, once
+        self.number = next(_numbers)
+        self.note: Any = None
+
+
+class Control:
+    """A step that runs blocks of its own. They may use whatever is `live` where the step stands."""
+
+    name: str
+
+    def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
+        raise NotImplementedError
+
+
+class Block:
+    """The steps that compute `outputs`, given that the values in `live` are in the frame."""
+
+    def __init__(self, outputs: Sequence[Op], live: frozenset[Op] = frozenset()) -> None:
+        self.ops = _in_order(outputs, live)
+        self.outputs = tuple([op.number for op in outputs])
+        self.constants = {op.number: op.value for op in self.ops if op.value is not ...}
+        self.ops = [op for op in self.ops if op.function is not None]
+        # A model's result is kept to the end of the call, for any later block that needs it.
+        last_use = {used: op for op in self.ops for used in op.inputs if used.function and not used.once}
+        ending: dict[Op, list[Op]] = {}
+        for used, op in last_use.items():
+            if used not in live and used.number not in self.outputs:
+                ending.setdefault(op, []).append(used)
+        current, steps = set(live), []
+        for op in self.ops:
+            function, inputs = op.function, tuple([used.number for used in op.inputs])
+            dead = tuple([used.number for used in ending.get(op, ())])
+            if isinstance(function, Control):
+                steps.append((function.placed(op, frozenset(current)), None, op.number, dead))
+            elif op.once:
+                steps.append((_Once(function, inputs, op.number), None, op.number, dead))
+            else:
+                steps.append((function, inputs, op.number, dead))
+            current.add(op)
+            current.difference_update(ending.get(op, ()))
+        self.steps = tuple(steps)
+
+    def run(self, frame: Frame) -> list[Any]:
+        frame.update(self.constants)
+        observer = frame.get(TRACE)
+        for function, inputs, result, dead in self.steps:
+            frame[result] = function(frame) if inputs is None else function(*[frame[i] for i in inputs])
+            if observer is not None:
+                observer(self, result, frame)
+            for number in dead:
+                del frame[number]
+        return [frame[number] for number in self.outputs]
+
+
+def _in_order(outputs: Iterable[Op], live: frozenset[Op]) -> list[Op]:
+    seen, order = set(live), []
+    stack = [(op, False) for op in outputs][::-1]
+    while stack:
+        op, expanded = stack.pop()
+        if expanded:
+            order.append(op)
+        elif op not in seen:
+            seen.add(op)
+            stack.append((op, True))
+            stack.extend([(used, False) for used in op.inputs[::-1]])
+    return order
+
+
+class _Once:
+    def __init__(self, function: Callable[..., Any], inputs: tuple[int, ...], result: int) -> None:
+        self.function, self.inputs, self.result = function, inputs, result
+
+    def __call__(self, frame: Frame) -> Any:
+        if self.result in frame:
+            return frame[self.result]
+        return self.function(*[frame[i] for i in self.inputs])
+
+
+class Branching(Control):
+    """Runs the block that `build` makes for the value of the first input."""
+
+    name = "choose"
+
+    def __init__(self, build: Callable[[Any], Op], ahead: tuple[Any, ...] = ()) -> None:
+        self.build = build
+        self.ahead = ahead  # keys to build for now, because a tracer cannot follow the building
+
+    def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
+        blocks = {key: Block([self.build(key)], live) for key in self.ahead}
+        chooser, is_flag = op.inputs[0].number, bool(self.ahead)
+
+        def run(frame: Frame) -> Any:
+            key = frame[chooser]
+            if is_flag:
+                return (blocks[True] if key else blocks[False]).run(frame)[0]
+            if key not in blocks:
+                blocks[key] = Block([self.build(key)], live)
+            return blocks[key].run(frame)[0]
+
+        return run
+
+
+class Fallback(Control):
+    """The first input, if `test` accepts the others; or else the result of the block that `build` makes."""
+
+    def __init__(self, test: Callable[..., bool], build: Callable[[], Op]) -> None:
+        self.test, self.build = test, build
+        self.name = f"keep if {test.__name__.replace('_', ' ')}"
+
+    def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
+        fast, *watched = [used.number for used in op.inputs]
+        blocks: list[Block] = []
+
+        def run(frame: Frame) -> Any:
+            if self.test(*[frame[i] for i in watched]):
+                return frame[fast]
+            if not blocks:
+                blocks.append(Block([self.build()], live))
+            return blocks[0].run(frame)[0]
+
+        return run
+
+
+class Tiling(Control):
+    """Runs `bodies` for each window of an axis, and again in the backward pass instead of storing them."""
+
+    name = "tiles"
+
+    def __init__(self, start: Op, length: Op, bodies: Sequence[Op], differentiable: bool) -> None:
+        self.start, self.length, self.bodies, self.differentiable = start, length, bodies, differentiable
+
+    def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
+        block = Block(self.bodies, live)
+
+        def run(frame: Frame) -> list[torch.Tensor]:
+            total, step = frame[op.inputs[0].number], frame[op.inputs[1].number]
+            shared = dict(frame)
+
+            def tile(start: int) -> list[torch.Tensor]:
+                return block.run({**shared, self.start.number: start, self.length.number: min(step, total - start)})
+
+            with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
+                starts = range(0, total, step)
+                if torch.is_grad_enabled():
+                    results = [checkpoint(tile, start, use_reentrant=False) for start in starts]
+                else:
+                    results = [tile(start) for start in starts]
+                return [torch.cat(parts) for parts in zip(*results)]
+
+        return run

@@ -1,0 +1,74 @@
+"""The results that any definition can be asked for: truths by row, and a term's value."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from logicc.compiler import tensors as t
+from logicc.compiler.formulas import Connective
+from logicc.compiler.nodes import Node, Site
+from logicc.compiler.normal import Gate, gate, power_of
+from logicc.compiler.planner import Goal
+from logicc.compiler.resolve import Resolved
+from logicc.compiler.scope import LengthMismatch
+from logicc.compiler.spaces import Spaces
+from logicc.logic.quantifiers import free_leaves
+from logicc.tnorms.operators import Aggregate
+
+
+def shared_batch(goal: Goal) -> tuple[Any, ...]:
+    """The one batch axis of all the rules, if they have any."""
+    owners = {rule.batch: stated for rule, stated in zip(goal.rules, goal.definition.rules) if rule.batch}
+    if len(owners) > 1 and not goal.environment.lenient:
+        (a, first), (b, second) = list(owners.items())[:2]
+        raise LengthMismatch(Site(second.formula, second.formula), (first.name, second.name), (a, b))
+    return tuple(owners)[:1]
+
+
+def free_axes(goal: Goal) -> tuple[Any, ...]:
+    """The axes of the grounded variables that are free, in order of first use."""
+    axes: dict[str, Any] = {}
+    for rule, stated in zip(goal.rules, goal.definition.rules):
+        if rule.free:
+            names = [leaf.name or "" for leaf in free_leaves(stated.formula)]
+            axes.update({name: rule.free[name] for name in names if name in rule.free})
+    return tuple(axes.values())
+
+
+def by_row(spaces: Spaces, node: Node, axes: Sequence[Any]) -> Node:
+    """A result as a whole tensor. With sharded rows, each rank gets its own."""
+    return spaces.facts.shards.own_rows(node, axes) if spaces.facts.shards else t.Closed(tuple(axes), node)
+
+
+def all_rules(aggregate: Aggregate, truths: Sequence[Node], weights: Sequence[float]) -> Node:
+    """The truth of a rule set. Weights count only where that is a mean."""
+    power = power_of(aggregate)
+    if power is None or len(truths) == 1:
+        return truths[0] if len(truths) == 1 else gate(aggregate.operator, truths)
+    return Gate(aggregate.operator, tuple(truths), None if len(set(weights)) == 1 else tuple(weights), power)
+
+
+def rule_truths(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> list[Node]:
+    """Each rule's normal form; with exact probability, that of their one joint formula."""
+    if goal.operators.exact:
+        return [goal.operators.exact(goal, spaces, rules, keep_free)]
+    truths = [goal.normaliser.normal(rule.node) for rule in rules]
+    if keep_free:
+        return truths
+    return [goal.normaliser.closed(truth, tuple(rule.free.values())) for truth, rule in zip(truths, rules)]
+
+
+def truths(goal: Goal, spaces: Spaces) -> Node:
+    weights = [rule.weight for rule in goal.definition.rules]
+    node = all_rules(goal.operators.forall, rule_truths(goal, spaces, goal.rules, True), weights)
+    return by_row(spaces, spaces.truth(node, None), (*shared_batch(goal), *free_axes(goal)))
+
+
+def booleans(goal: Goal, spaces: Spaces) -> Node:
+    node = Connective("and", tuple([rule.node for rule in goal.rules]), None)
+    return by_row(spaces, spaces.holds(node, None), (*shared_batch(goal), *free_axes(goal)))
+
+
+def term_value(goal: Goal, spaces: Spaces) -> Node:
+    return t.Closed(free_axes(goal), goal.rules[0].node)

@@ -1,0 +1,139 @@
+"""Compilers: a back end that turns a formula and its predicates into a `CompiledExpression`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from logicc.compiler.definition import Backend, Definition
+from logicc.compiler.scope import ONE_PREDICATE
+from logicc.errors import LogicError, one_of
+from logicc.grounding.abstraction import Abstraction
+from logicc.grounding.models import Model, Predicate
+from logicc.grounding.storage import Storage
+from logicc.logic import Expr, Rule, RuleSet, as_rules, true
+from logicc.logic.tree import Held, Name, normal_name, unflatten
+from logicc.losses.base import split_data
+from logicc.losses.expression import CompiledExpression
+from logicc.tnorms.aggregators import Aggregator
+from logicc.tnorms.base import Connectives, TNorm
+from logicc.tnorms.families import IMPLICATIONS, TNORMS
+from logicc.tnorms.operators import Operators
+from logicc.tnorms.threshold import ThresholdUnits
+
+
+def spelled(name: Any) -> Any:
+    """`"Gödel"`, `"r_product"` and the like, as the tables spell them."""
+    if not isinstance(name, str):
+        return name
+    return normal_name(name).lower().translate(str.maketrans("öł_ ", "ol--"))
+
+
+class LogicCompiler(Connectives):
+    """Subclass this with `conjunction` and `disjunction` for connectives that need not be a t-norm.
+
+    `negation`, `implication`, `equivalence`, `forall`, `exists` and `loss(satisfaction)` are optional.
+    """
+
+    def compile(
+        self,
+        formula: Any,
+        predicates: Any = None,
+        *,
+        forall: Aggregator | None = None,
+        exists: Aggregator | None = None,
+        implication: str | None = None,
+        scale: float = 1.0,
+        sharded: Iterable[str] = (),
+    ) -> CompiledExpression:
+        for option, aggregator in (("forall", forall), ("exists", exists)):
+            if aggregator is not None and not isinstance(aggregator, Aggregator):
+                raise LogicError(f"{option}= takes PMeanError(p), PMean(p), Mean(), Min() or Max(), not {aggregator!r}.")
+        one_of("implication", spelled(implication), (None, *IMPLICATIONS))
+        if not isinstance(scale, int | float) or not 0 < scale < math.inf:
+            raise LogicError(f"scale must be a positive number, not {scale!r}.")
+        backend = self._backend(Backend(self, forall, exists, spelled(implication), None, scale))
+        return _compile(formula, predicates, backend, (sharded,) if isinstance(sharded, str) else tuple(sharded))
+
+    def _backend(self, backend: Backend) -> Backend:
+        return backend
+
+
+class TNormCompiler(LogicCompiler):
+    """The compiler for a t-norm, given as an object or by its name."""
+
+    def __init__(self, tnorm: TNorm | str | None = None) -> None:
+        if isinstance(tnorm, str | None):
+            one_of("tnorm", spelled(tnorm), (None, *TNORMS))
+            tnorm = TNORMS[spelled(tnorm) or "product"]()
+        if not isinstance(tnorm, Connectives):
+            raise LogicError(f"tnorm takes a name or a TNorm object, such as ProductTNorm(), not {tnorm!r}.")
+        self.tnorm = tnorm
+
+    def conjunction(self, values: Tensor) -> Tensor:
+        return self.tnorm.conjunction(values)
+
+    def disjunction(self, values: Tensor) -> Tensor:
+        return self.tnorm.disjunction(values)
+
+    def negation(self, a: Tensor) -> Tensor:
+        return self.tnorm.negation(a)
+
+    def implication(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.tnorm.implication(a, b)
+
+    def _built_in(self) -> Operators:
+        return self.tnorm.operators()
+
+    def _backend(self, backend: Backend) -> Backend:
+        return replace(backend, connectives=self.tnorm) if type(self) is TNormCompiler else backend
+
+
+class LinearThresholdUnitCompiler(ThresholdUnits, LogicCompiler):
+    """And, or and implies as σ(α · margin), or with `mode="hard"` as steps."""
+
+
+def _meanings(predicates: Any) -> tuple[dict[str, Model], dict[str, Any]]:
+    """The entries of `predicates` as models, and as data."""
+    if isinstance(predicates, Predicate) and predicates.classes:
+        return {ONE_PREDICATE: predicates}, {}
+    if not isinstance(predicates, Mapping | nn.ModuleDict | nn.ParameterDict | None):
+        raise LogicError(
+            'predicates is a dict of names, as in {"P": model}, or one Predicate whose classes are the propositions.'
+        )
+    models, data = {}, {}
+    for key, value in (predicates or {}).items():
+        if not isinstance(key, str | Name):
+            raise LogicError(f"The keys of `predicates` are names, not {key!r}.")
+        name = normal_name(key) if isinstance(key, str) else key.name
+        if isinstance(value, Held):
+            data[name] = value.meaning
+        elif callable(value) and not isinstance(value, Expr):
+            models[name] = value if isinstance(value, Model) else Model(value)
+        else:
+            data[name] = value
+    return models, data
+
+
+def _compile(formula: Any, predicates: Any, backend: Backend, sharded: tuple[str, ...]) -> CompiledExpression:
+    stated = as_rules(formula)
+    is_set = isinstance(stated, RuleSet)
+    rules = list(stated) if isinstance(stated, RuleSet) else [Rule("rule_1", stated)]
+    models, data = _meanings(predicates)
+    abstraction = Abstraction()
+    for position, rule in enumerate(rules):
+        if rule.formula.grounded:
+            rules[position] = replace(rule, formula=unflatten(list(abstraction.rows(rule.formula))))
+    for name in abstraction.data.keys() & (data.keys() | models.keys()):
+        raise LogicError(f"{name} is both a grounded variable and an entry of `predicates`. Rename one.")
+    models.update(abstraction.models)
+    stored, fixed = split_data({**data, **abstraction.data}, numbers_are_fixed=True)
+    constants = frozenset([*stored, *fixed])
+    definition = Definition(rules or [Rule("rule_1", true)], is_set, backend, models, stored, fixed, constants, sharded)
+    compiled = CompiledExpression(definition, Storage(models, stored))
+    compiled._check_ahead()
+    return compiled

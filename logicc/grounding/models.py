@@ -1,0 +1,168 @@
+"""`Predicate` and `Function`: a callable, and how to read what it returns."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import nn
+
+from logicc.errors import LogicError, one_of
+from logicc.grounding import layers
+from logicc.grounding.references import rebound, referred
+from logicc.logic.tree import Apply, Expr, Held, normal_name
+
+
+def _parameters(model: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters.values())
+    except (TypeError, ValueError):  # a built-in with no signature
+        return []
+
+
+class Model(nn.Module):
+    """A callable in a formula. Given bare, it is a predicate in an atom and a function in a term."""
+
+    classes: tuple[Any, ...] | None = None
+
+    def __init__(self, model: Any = None, func: Any = None, inputs: int | None = None, output: Any = None) -> None:
+        super().__init__()
+        if model is not None and func is not None:
+            raise LogicError(f"Give {type(self).__name__} a model or a func, not both.")
+        model = func if model is None else model
+        if model is not None and (not callable(model) or isinstance(model, Expr | Model | type)):
+            raise LogicError(
+                f"{type(self).__name__} takes a module or a function, not {type(model).__name__}. "
+                "Bind a table under the predicate's name, in `predicates` or at the call."
+            )
+        if inputs is not None and (not isinstance(inputs, int) or inputs < 1):
+            raise LogicError(f"inputs must be a whole number of at least 1, not {inputs!r}.")
+        self.model, self.output = model, output
+        parameters = _parameters(model)
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        required = sum(p.default is p.empty for p in positional)
+        self.inputs = 0 if model is None else inputs or max(required, 1)
+        self.keywords = frozenset() if required else frozenset(p.name for p in parameters)
+        self.own_activation = layers.own_activation(model)
+        self.display_name = getattr(model, "__name__", type(model).__name__).strip("<>")
+        owned = [part for target in (model, output) if not isinstance(target, nn.Module) for part in referred(target)]
+        for position, part in enumerate(owned):
+            setattr(self, f"uses_{position}", part)
+
+    def identity(self) -> tuple[int, int]:
+        """Equal for predicates that share a callable. Each `net.method` is a new object."""
+        return id(getattr(self.model, "__self__", None)), id(getattr(self.model, "__func__", self.model))
+
+    def form(self) -> tuple[Any, ...]:
+        """All that a plan depends on."""
+        return type(self), self.inputs, self.classes, vars(self).get("activation")
+
+    def reading(self) -> str:
+        """How an atom reads the output: "probability", "exclusive", or an activation to apply."""
+        return _reading(self.model, None, False) if self.output is None else "probability"
+
+    def run(self, *inputs: Any) -> Any:
+        """One forward pass, which stops short of an activation that the model is known to end in."""
+        if self.own_activation:
+            return layers.scores(self.model, *inputs)
+        if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self.keywords >= inputs[0].keys():
+            return self.model(**inputs[0])
+        return self.model(*inputs)
+
+    def head(self, result: Any) -> Any:
+        if callable(self.output):
+            return self.output(result)
+        if isinstance(self.output, str) and not isinstance(result, Mapping):
+            return getattr(result, self.output, None)
+        try:
+            return result[self.output] if isinstance(result, Mapping | tuple | list) else None
+        except (LookupError, TypeError):
+            return None
+
+    def may_split(self) -> bool:
+        """Whether rows may go through in several calls: not while a BatchNorm is gathering statistics."""
+        return not any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in self.modules())
+
+    def forward(self, *arguments: Any) -> Expr:
+        return Apply(Held(self), *arguments)
+
+    __call__ = forward  # building an atom is no forward pass, and needs no hooks
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Model:
+        clone = memo[id(self)] = object.__new__(type(self))
+        for key, value in vars(self).items():
+            vars(clone)[key] = (rebound if key in ("model", "output") else copy.deepcopy)(value, memo)
+        return clone
+
+
+def _reading(model: Any, declared: str | None, exclusive: bool) -> str:
+    own, last = layers.own_activation(model), layers.last_layer(model)
+    wanted = declared or ("softmax" if exclusive and own else None)
+    if own and wanted not in (None, own) or exclusive and declared == "sigmoid":
+        raise LogicError(
+            f"The predicate is declared {'exclusive' if exclusive else declared}, but its activation is "
+            f"{own or declared}. Remove the declaration, or the model's last layer."
+        )
+    if own or declared:
+        return own or declared or ""
+    if type(last) in (nn.Linear, nn.LazyLinear):
+        if last.out_features > 1 or exclusive:
+            raise LogicError(
+                f"The model ends in a Linear with {last.out_features} outputs. Say what they are: "
+                'Predicate(model, activation="softmax") for one class, or activation="sigmoid" for several labels.'
+            )
+        return "sigmoid"
+    return "exclusive" if exclusive else "probability"
+
+
+class Predicate(Model):
+    """A model, function or table whose output is truth values, or logits if `activation` is declared.
+
+    `classes` names the entries of the last axis. `exclusive=True` marks probabilities that sum to 1.
+    The first `inputs` arguments of an atom go to the callable, and the others index its output.
+    `output` is a key, an attribute name or a function that picks a tensor from the result.
+    """
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | None = None,
+        *,
+        func: Callable[..., Any] | None = None,
+        activation: str | None = None,
+        classes: Iterable[Any] | None = None,
+        exclusive: bool = False,
+        inputs: int | None = None,
+        output: Any = None,
+    ) -> None:
+        super().__init__(model, func, inputs, output)
+        one_of("activation", activation, (None, "sigmoid", "softmax"))
+        if self.model is None and (inputs is not None or output is not None):
+            raise LogicError("inputs= and output= need a model.")
+        self.activation = _reading(self.model if output is None else None, activation, exclusive)
+        if classes is not None:
+            if isinstance(classes, str | set | frozenset | Mapping) or not isinstance(classes, Iterable):
+                raise LogicError('classes is a list of names in the order of the last axis, as in ["cat", "dog"].')
+            self.classes = tuple([normal_name(str(name)) for name in classes])
+            if not self.classes or len(set(self.classes)) < len(self.classes):
+                raise LogicError(f"classes needs one or more different names, not {list(self.classes)}.")
+
+    def reading(self) -> str:
+        return self.activation
+
+
+class Function(Model):
+    """A model or function whose output is a term: any tensor for each row."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | None = None,
+        *,
+        func: Callable[..., Any] | None = None,
+        inputs: int | None = None,
+        output: Any = None,
+    ) -> None:
+        super().__init__(model, func, inputs, output)
+        if self.model is None:
+            raise LogicError("Function needs a model or a func.")

@@ -1,0 +1,1 @@
+"""The modules that users call: compiled expressions, losses and their reports."""

@@ -1,0 +1,105 @@
+"""What compiled expressions and losses share: binding, running and explaining."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import nn
+
+from logicc.compiler.definition import Definition
+from logicc.compiler.planner import Member, Planner, Request
+from logicc.compiler.signature import Inputs, holds_tensors
+from logicc.grounding.storage import Storage
+from logicc.losses.explanation import Explanation, explain
+
+
+def split_data(values: Mapping[str, Any], numbers_are_fixed: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that are read at each call, and the descriptions of those that never change."""
+    stored, fixed = {}, {}
+    for name, value in values.items():
+        inputs = Inputs()
+        entry = ("data",) if holds_tensors(value) else inputs.describe(name, value)
+        if entry[0] == "number" and numbers_are_fixed:
+            fixed[name] = ("value", inputs.values[0])
+        elif entry[0] in ("value", "range", "listed"):
+            fixed[name] = entry
+        else:
+            stored[name] = inputs.values[0] if entry[0] in ("tensor", "number") else value
+    return stored, fixed
+
+
+class Planned(nn.Module):
+    """A module whose results come from plans."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._planner = Planner()
+
+    def _members(self) -> list[Member]:
+        raise NotImplementedError
+
+    @property
+    def trainable_parameters(self) -> list[nn.Parameter]:
+        """Each parameter that needs a gradient, once, including those of modules that lambdas use."""
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+
+class Rules(Planned):
+    """Rules with the meanings of their symbols."""
+
+    _explained: Request
+
+    def __init__(self, definition: Definition, symbols: Storage) -> None:
+        super().__init__()
+        self._definition = definition
+        self.symbols = symbols
+        if isinstance(definition.backend.connectives, nn.Module):
+            self.connectives = definition.backend.connectives
+
+    def _members(self) -> list[Member]:
+        return [(self._definition, self.symbols.models())]
+
+    def _part(self, inputs: Inputs, request: Request, positional: Any, keywords: Any) -> tuple[Any, ...]:
+        """Add this module's values to `inputs`, and give its part of the plan's key."""
+        definition, symbols = self._definition, self._modules["symbols"]
+        assert isinstance(symbols, Storage)
+        first_slot = len(inputs.values)
+        inputs.values.extend(symbols._modules.values())
+        stored = symbols.data() if symbols.templates else {}
+        return request, first_slot, definition.signature(inputs, stored, definition.accepted(positional, keywords))
+
+    def _run(self, request: Request, positional: Any, keywords: Any, *extra: Any) -> Any:
+        """The `extra` values come first among the plan's inputs."""
+        inputs = Inputs(extra)
+        part = self._part(inputs, request, positional, keywords)
+        return self._planner.run(self, (inputs.mode(), None, part), inputs)
+
+    def _check_ahead(self) -> None:
+        """Raise what can be known to be wrong before any call."""
+
+    def partial(self, /, *positional: Any, **bindings: Any) -> Self:
+        """The same rules and models, with some bindings fixed ahead."""
+        definition = copy.copy(self._definition)
+        given = definition.accepted(positional, bindings)
+        stored, fixed = split_data(given, numbers_are_fixed=False)
+        definition.fixed = {**definition.fixed, **fixed}
+        earlier = {name: value for name, value in self.symbols.data().items() if name not in given}
+        result = copy.copy(self)
+        for name, value in vars(self).items():
+            if isinstance(value, dict | set):  # the tables of nn.Module
+                vars(result)[name] = copy.copy(value)
+        result._definition, result._planner = definition, Planner()
+        result.symbols = Storage(self.symbols.models(), {**earlier, **stored})
+        return result
+
+    def explain(self, /, *positional: Any, **bindings: Any) -> Explanation:
+        """Print the plan, and return that text. With bindings, it runs once and shows the sizes too."""
+        inputs = Inputs()
+        part = self._part(inputs, self._explained, positional, bindings)
+        return explain(self, (inputs.mode(), None, part), inputs, bool(positional or bindings))
+
+    def extra_repr(self) -> str:
+        rules = self._definition.rules
+        return f"{len(rules)} rules" if self._definition.is_set else str(rules[0].formula)

@@ -1,0 +1,145 @@
+"""`CombinedLoss`: several losses in one plan, so that they share their model calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from logicc.compiler import tensors as t
+from logicc.compiler.nodes import Node
+from logicc.compiler.planner import Member
+from logicc.compiler.signature import Inputs
+from logicc.errors import LogicError, suggestion
+from logicc.grounding.storage import state_key
+from logicc.losses import objectives
+from logicc.losses.base import Planned
+from logicc.losses.explanation import Explanation, explain
+from logicc.losses.logic_loss import LogicLoss
+from logicc.losses.weights import Multiplier, check_weight
+
+
+def _stacked(losses: Sequence[Node]) -> Node:
+    return t.Stack(tuple(losses), None)
+
+
+class _ByName(nn.Module):
+    """Modules, parameters and numbers under any names, even those that nn.Module has a use for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: dict[str, float] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        key = state_key(name)
+        return next(table for table in (self._modules, self._parameters, self._buffers, self._numbers) if key in table)[key]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        key = state_key(name)
+        if not isinstance(value, nn.Module | Tensor):
+            value = check_weight(f"The weight of {name}", value)
+        elif isinstance(value, Tensor) and value.numel() != 1:
+            raise LogicError(f"The weight of {name} must be one number, not of shape {tuple(value.shape)}.")
+        tables: dict[type, Any] = {nn.Module: self._modules, nn.Parameter: self._parameters, Tensor: self._buffers, float: self._numbers}
+        for table in tables.values():
+            table.pop(key, None)
+        next(table for kind, table in tables.items() if isinstance(value, kind))[key] = value
+
+
+class CombinedLoss(Planned):
+    """Σ wL over named losses, divided by Σ w if `normalize`.
+
+    A weight is a number, an `nn.Parameter` or a `Multiplier`; the default is 1. `weights[name]` can be set.
+    """
+
+    def __init__(
+        self, losses: Mapping[str, LogicLoss], weights: Mapping[str, Any] | None = None, normalize: bool = False
+    ) -> None:
+        super().__init__()
+        if not isinstance(losses, Mapping) or not losses or not isinstance(weights or {}, Mapping | nn.ParameterDict | nn.ModuleDict):
+            raise LogicError("CombinedLoss takes a dict of one or more named losses, and a dict of weights.")
+        self.names, self.normalize = tuple(losses), normalize
+        self._check_names(weights or {}, "weights")
+        self.losses, self.weights = _ByName(), _ByName()
+        for name, loss in losses.items():
+            if not isinstance(loss, LogicLoss) or not isinstance(name, str):
+                raise LogicError(f"The loss {name!r} must have a string as its name, and come from logic_to_loss.")
+            weight = weights[name] if weights and name in weights else 1.0
+            if isinstance(weight, nn.Module) and not isinstance(weight, Multiplier):
+                raise LogicError(f"The weight of {name} must be a number, an nn.Parameter or a Multiplier.")
+            self.losses[name], self.weights[name] = loss, weight
+
+    def _check_names(self, given: Any, what: str) -> None:
+        for name in given:
+            if name not in self.names:
+                raise LogicError(f"The {what} name {name!r}, which is not a loss. {suggestion(name, self.names)}")
+
+    def _members(self) -> list[Member]:
+        return [member for name in self.names for member in self.losses[name]._members()]
+
+    def _key(self, inputs: Inputs, bindings: Mapping[str, Any], **options: Any) -> tuple[Any, ...]:
+        if not isinstance(bindings, Mapping):
+            raise LogicError(f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}.")
+        self._check_names(bindings, "bindings")
+        parts = []
+        for name, loss in zip(self.names, self.losses._modules.values()):
+            assert isinstance(loss, LogicLoss)
+            given, positional = bindings.get(name, {}), ()
+            if loss._definition.positional and name in bindings:
+                if not isinstance(given, Mapping) or loss._definition.positional == "<input>" and given.keys() - _OPTIONS:
+                    given, positional = {}, (given,)  # type: ignore[assignment]
+            elif not isinstance(given, Mapping):
+                raise LogicError(f"The bindings of {name} must be a dict, as in {{{name!r}: {{'X': x}}}}.")
+            own = options
+            if not _OPTIONS.isdisjoint(given):
+                own = {**options, **{key: value for key, value in given.items() if key in _OPTIONS}}
+                given = {key: value for key, value in given.items() if key not in _OPTIONS}
+            quantify, reduction = own.get("quantify", "forall"), own.get("reduction")
+            if reduction == "none" or (quantify, reduction) == ("none", None):
+                raise LogicError('CombinedLoss adds up scalars. Use reduction="mean" or "sum".')
+            parts.append(loss._loss_part(inputs, objectives.loss, positional, given, quantify, reduction, own.get("post_processing")))
+        return (inputs.mode(), _stacked, *parts)
+
+    def per_loss(self, bindings: Mapping[str, Any], **options: Any) -> dict[str, Tensor]:
+        """Each member's own unweighted loss, by name."""
+        return dict(zip(self.names, self._losses(bindings, options)))
+
+    def _losses(self, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
+        for option in options:
+            if option not in _OPTIONS:
+                raise LogicError(f"{option} is not an option. Pass bindings by loss, as in {{name: {{'X': x}}}}.")
+        inputs = Inputs()
+        return self._planner.run(self, self._key(inputs, bindings, **options), inputs)
+
+    def loss(self, bindings: Mapping[str, Any], **options: Any) -> Tensor:
+        """`bindings` has each loss's own, by name. Options such as `reduction` apply to all, or stand among them."""
+        losses = self._losses(bindings, options)
+        weights = [self.weights[name] for name in self.names]
+        if all(isinstance(weight, float) for weight in weights):
+            scale = 1 / (sum(weights) or 1) if self.normalize else 1
+            if all(weight == weights[0] for weight in weights):
+                return losses.sum() * (weights[0] * scale)
+            return (losses * torch.tensor(weights, dtype=losses.dtype).to(losses.device, non_blocking=True)).sum() * scale
+        acting = torch.stack([_acting(weight, losses) for weight in weights])
+        total = (acting * losses).sum()
+        if self.normalize:
+            total = total / torch.where(acting.sum() > 0, acting.sum(), 1)
+        return total + sum(weight(losses[i]) for i, weight in enumerate(weights) if isinstance(weight, Multiplier))
+
+    forward = loss
+
+    def explain(self, bindings: Mapping[str, Any] | None = None) -> Explanation:
+        """Print the joint plan, and return that text. With bindings, it runs once and shows the sizes too."""
+        inputs = Inputs()
+        return explain(self, self._key(inputs, bindings or {}), inputs, bindings is not None)
+
+
+_OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
+
+
+def _acting(weight: Any, like: Tensor) -> Tensor:
+    if isinstance(weight, float):
+        return like.new_full((), weight)
+    return (weight.value if isinstance(weight, Multiplier) else weight.reshape(()).clamp(min=0)).to(like)

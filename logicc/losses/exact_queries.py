@@ -1,0 +1,5 @@
+from logicc.losses.base import Rules
+
+
+class ExactQueries(Rules):
+    pass

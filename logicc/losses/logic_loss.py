@@ -1,0 +1,84 @@
+"""`LogicLoss`: rules as a training loss."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from logicc.compiler.signature import Inputs
+from logicc.errors import LogicError, one_of
+from logicc.losses import objectives
+from logicc.losses.base import Rules
+from logicc.losses.exact_queries import ExactQueries
+from logicc.losses.reports import Reporting
+
+PostProcessing = str | Callable[[Tensor], Tensor] | None
+_QUANTIFY = ("forall", "exists", "none")
+_REDUCTIONS = (None, "none", "mean", "sum")
+
+
+def _check_post(post: PostProcessing) -> None:
+    if not callable(post):
+        one_of("post_processing", post, (None, "log", "linear"))
+
+
+class LogicLoss(ExactQueries, Reporting):
+    """Wraps a `CompiledExpression`. Calling it is the same as calling `loss`.
+
+    `quantify` joins the rows: "forall" and "exists" give a scalar, and "none" one value for each row.
+    """
+
+    _explained = (objectives.loss, "forall", None, None)
+
+    def __init__(self, compiled: Rules, post_processing: PostProcessing = None) -> None:
+        if not isinstance(compiled, Rules):
+            raise LogicError("LogicLoss wraps the result of compile_logic. For a formula, use logic_to_loss.")
+        _check_post(post_processing)
+        super().__init__(compiled._definition, compiled.symbols)
+        self.post_processing = post_processing
+
+    def _loss_part(
+        self, inputs: Inputs, objective: Any, positional: Any, bindings: Any,
+        quantify: str = "forall", reduction: str | None = None, post: PostProcessing = None,
+    ) -> tuple[Any, ...]:  # fmt: skip
+        if post is None:
+            post = self.post_processing
+        if quantify != "forall" or reduction is not None or post is not None:
+            one_of("quantify", quantify, _QUANTIFY)
+            one_of("reduction", reduction, _REDUCTIONS)
+            _check_post(post)
+            if quantify == "exists" and reduction is not None:
+                raise LogicError('quantify="exists" gives one loss for the whole batch. Leave reduction out.')
+        request = (objective, quantify, reduction, inputs.add(post) if callable(post) else post)
+        return self._part(inputs, request, positional, bindings)
+
+    def loss(
+        self, /, *positional: Any, quantify: str = "forall", reduction: str | None = None,
+        post_processing: PostProcessing = None, **bindings: Any,
+    ) -> Tensor:  # fmt: skip
+        """By default −Σ log s over the rows. `reduction` ("none", "mean", "sum") joins the rows' own losses."""
+        inputs = Inputs()
+        part = self._loss_part(inputs, objectives.loss, positional, bindings, quantify, reduction, post_processing)
+        return self._planner.run(self, (inputs.mode(), None, part), inputs)
+
+    forward = loss
+
+    def per_rule(
+        self, /, *positional: Any, quantify: str = "forall", reduction: str | None = None,
+        post_processing: PostProcessing = None, **bindings: Any,
+    ) -> dict[str, Tensor]:  # fmt: skip
+        """Each rule's own unweighted loss, by name."""
+        inputs = Inputs()
+        part = self._loss_part(inputs, objectives.per_rule, positional, bindings, quantify, reduction, post_processing)
+        losses = self._planner.run(self, (inputs.mode(), None, part), inputs)
+        return dict(zip([rule.name for rule in self._definition.rules], losses))
+
+    def satisfaction(self, /, *positional: Any, quantify: str = "forall", **bindings: Any) -> Tensor:
+        one_of("quantify", quantify, _QUANTIFY)
+        return self._run((objectives.satisfaction, quantify, False), positional, bindings)
+
+    def log_satisfaction(self, /, *positional: Any, quantify: str = "forall", **bindings: Any) -> Tensor:
+        one_of("quantify", quantify, _QUANTIFY)
+        return self._run((objectives.satisfaction, quantify, True), positional, bindings)

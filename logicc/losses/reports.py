@@ -1,0 +1,5 @@
+from logicc.losses.base import Rules
+
+
+class Reporting(Rules):
+    pass

@@ -1,0 +1,118 @@
+"""The interface that a back end implements, and how the compiler uses a user's own."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from logicc.tnorms.numerics import Dims, leading
+from logicc.tnorms.operators import PRODUCT, Operator, Operators, Reducer, operators_of
+
+_METHODS = ("conjunction", "disjunction", "negation", "implication", "equivalence", "forall", "exists", "loss")
+
+
+class Connectives(ABC):
+    """Fuzzy connectives on tensors of truth values. Only the first two methods are required."""
+
+    _is_tnorm: ClassVar[bool] = False
+
+    @abstractmethod
+    def conjunction(self, values: Tensor) -> Tensor:
+        """The and of `values` along axis 0."""
+
+    @abstractmethod
+    def disjunction(self, values: Tensor) -> Tensor:
+        """The or of `values` along axis 0."""
+
+    def negation(self, a: Tensor) -> Tensor:
+        return 1 - a
+
+    def implication(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.disjunction(torch.stack([self.negation(a), b]))
+
+    def equivalence(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.conjunction(torch.stack([self.implication(a, b), self.implication(b, a)]))
+
+    def forall(self, values: Tensor) -> Tensor:
+        return self.conjunction(values)
+
+    def exists(self, values: Tensor) -> Tensor:
+        return self.disjunction(values)
+
+    def operators(self) -> Operators:
+        """This back end as the compiler sees it."""
+        owner: Any = next((cls for cls in type(self).__mro__ if "_built_in" in vars(cls)), Connectives)
+        if owner is Connectives or any(self._overrides(name, owner) for name in _METHODS):
+            return self._plugged_in()
+        return owner._built_in(self)
+
+    def _overrides(self, method: str, owner: type) -> bool:
+        return getattr(type(self), method, None) is not getattr(owner, method, None)
+
+    def _plugged_in(self) -> Operators:
+        """Operators that assume no law, beyond a t-norm's being associative with 1 as its identity."""
+        name = type(self).__name__
+        connectives = [self._operator(self.conjunction, 1), self._operator(self.disjunction, 0)]
+        forall, exists = (
+            self._operator(getattr(self, method), identity, False) if self._overrides(method, Connectives) else own
+            for method, identity, own in zip(("forall", "exists"), (1, 0), connectives)
+        )
+
+        @cache
+        def count(k: int, exactly: bool) -> Operator | None:
+            return None if exactly else self._operator(partial(self._at_least, k), 0, False)
+
+        given = {m: getattr(self, m) for m in ("negation", "equivalence") if self._overrides(m, Connectives)}
+        loss = getattr(self, "loss", None)
+        operators = operators_of(
+            name, (forall, exists), implication=self.implication, count=count, loss=loss or "log",
+            rows=None if loss or forall is not connectives[0] else PRODUCT, **given,
+        )  # fmt: skip
+        return Operators(**{**vars(operators), "conjunction": connectives[0], "disjunction": connectives[1]})
+
+    def _operator(self, method: Callable[[Tensor], Tensor], identity: int, lawful: bool = True) -> Operator:
+        name = f"{type(self).__name__}.{getattr(method, '__name__', 'count')}"
+        if lawful and self._is_tnorm:
+            return Operator(name, Reducer(name, lambda values, dims: method(leading(values, dims)), identity))
+        return Operator(name, Reducer(name, partial(_on_kept, method, identity), identity, None, False, True))
+
+    def _at_least(self, k: int, values: Tensor) -> Tensor:
+        if k > len(values):
+            return values.sum(0) * 0
+        reached = values[:1]  # row j: at least j + 1 of the values so far
+        for value in values[1:]:
+            extended = self.conjunction(torch.stack([reached, value.expand_as(reached)]))
+            gained = torch.cat([value[None], extended])
+            reached = torch.cat([self.disjunction(torch.stack([reached, gained[:-1]])), gained[-1:]])[:k]
+        return reached[k - 1]
+
+
+def _on_kept(method: Callable[..., Tensor], empty: int, values: Tensor, dims: Dims, mask: Any) -> Tensor:
+    """Apply `method` to the kept cases alone, once for each number of them."""
+    cases = leading(values, dims)
+    if cases.numel() == 0:
+        return cases.sum(0) + empty
+    if mask is None:
+        return method(cases)
+    kept = leading(mask.expand(values.shape), dims).reshape(len(cases), -1)
+    packed = cases.reshape(len(cases), -1).gather(0, (~kept).byte().argsort(dim=0, stable=True))
+    counts = kept.sum(0)
+    result = packed[:0].sum(0) + empty
+    for count in counts[counts > 0].unique().tolist():
+        columns = (counts == count).nonzero()[:, 0]
+        result = result.index_copy(0, columns, method(packed[:count, columns]))
+    return result.reshape(cases.shape[1:])
+
+
+class TNorm(Connectives):
+    """Subclass this with `conjunction` and `disjunction` to add a t-norm.
+
+    `negation`, `implication`, `equivalence`, `forall`, `exists` and `loss(satisfaction)` are optional.
+    """
+
+    _is_tnorm = True

@@ -1,0 +1,93 @@
+"""Counting operators: how true it is that k of the operands hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from logicc.tnorms.numerics import LOG_ZERO, Dims, leading
+from logicc.tnorms.operators import OfSum, Operator, Reducer, duals
+
+
+@dataclass(frozen=True)
+class _Chance:
+    """The chance that the number of independent successes is among `counts`; `cap` means that or more."""
+
+    cap: int
+    counts: tuple[range, ...]
+    in_logs: bool
+
+    def add(self, values: Tensor, dim: int) -> Tensor:
+        return values.logsumexp(dim) if self.in_logs else values.sum(dim)
+
+    def __call__(self, truths: Tensor, dims: Dims, mask: Tensor | None, falsities: Tensor) -> Tensor:
+        zero, one = (LOG_ZERO, 0.0) if self.in_logs else (0.0, 1.0)
+        if mask is not None:
+            truths, falsities = torch.where(mask, truths, zero), torch.where(mask, falsities, one)
+        cases = torch.stack([leading(falsities, dims), leading(truths, dims)])
+        shape = cases.shape[2:]
+        parts = cases.reshape(2, cases.shape[1], shape.numel())  # (count, part, rest)
+        # Halving the parts costs O(nk) like the usual recurrence, in log n steps.
+        while parts.shape[1] != 1:
+            if parts.shape[1] % 2 or not parts.shape[1]:
+                nothing = parts.new_full((len(parts), 1, parts.shape[2]), zero)
+                nothing[0] = one
+                parts = torch.cat([parts, nothing], 1)
+            if parts.shape[1] > 1:
+                parts = self.convolve(*parts.chunk(2, 1), zero)
+        wanted = [parts[counts.start : counts.stop, 0] for counts in self.counts]
+        total = self.add(pad(torch.cat(wanted), (0, 0, 0, 1), value=zero), 0).reshape(shape)
+        return total.clamp(min=LOG_ZERO) if self.in_logs else total
+
+    def convolve(self, a: Tensor, b: Tensor, zero: float) -> Tensor:
+        size = len(a)
+        terms = a[:, None] + b if self.in_logs else a[:, None] * b
+        # Rows padded by `size` and read back one shorter put the terms of one total in one column.
+        rows = pad(terms, (0, 0, 0, 0, 0, size), value=zero).flatten(0, 1)[: size * (2 * size - 1)]
+        totals = self.add(rows.unflatten(0, (size, 2 * size - 1)), 0)
+        if len(totals) <= self.cap + 1:
+            return totals
+        return torch.cat([totals[: self.cap], self.add(totals[self.cap :], 0)[None]])
+
+
+@cache
+def chance(k: int, exactly: bool) -> Operator:
+    def operator(*counts: range) -> Operator:
+        truth, log = (
+            Reducer("count", _Chance(k + exactly, counts, in_logs), 0, regroups=False, masks=True)
+            for in_logs in (False, True)
+        )
+        return Operator("chance of a count", truth, log, both_sides=True)
+
+    # The dual is applied to the complements, so it reads the two sides the other way round.
+    holds = operator(range(k, k + 1))
+    fails = operator(range(k), range(k + 1, k + 2))
+    fails.truth, fails.log = _swapped(fails.truth), _swapped(fails.log)
+    return duals(holds, fails)[0]
+
+
+def _swapped(reducer: object) -> Reducer:
+    assert isinstance(reducer, Reducer)
+
+    def over(falsities: Tensor, dims: Dims, mask: Tensor | None, truths: Tensor) -> Tensor:
+        return reducer.over(truths, dims, mask, falsities)
+
+    return Reducer("count", over, 0, regroups=False, masks=True)
+
+
+@cache
+def kth_largest(k: int, exactly: bool) -> Operator | None:
+    def over(values: Tensor, dims: Dims) -> Tensor:
+        values = leading(values, dims)
+        return values.topk(k, 0).values[-1] if k <= len(values) else values.sum(0) * 0
+
+    return None if exactly else Operator("k-th largest", Reducer("k-th largest", over, 0, regroups=False))
+
+
+@cache
+def bounded_count(k: int, exactly: bool) -> Operator | None:
+    return None if exactly else Operator("bounded count", OfSum(lambda total: (total - (k - 1)).clamp(0, 1)))

@@ -1,0 +1,163 @@
+"""Arithmetic on truth values and their logarithms that stays right at 0 and 1.
+
+Truths keep their *relative* precision, down to `TINY`. Below that, only their logarithms are trusted.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Dims = tuple[int, ...]
+
+LOG_ZERO = -1e20  # finite, so that differences and gradients never become NaN
+LOG_FLOOR = -100.0  # what a truth of exactly 0 counts as in a loss, as in BCELoss
+TINY = 1e-24  # its reciprocal can still be summed over any tensor in float32
+_LINEAR_BELOW = -40.0  # a disjunction of truths under exp(-40) is their sum, to full precision
+
+
+def can_peek(tensor: Tensor) -> bool:
+    """Whether reading a value costs nothing: no device to wait for, and no tracer watching."""
+    return tensor.is_cpu and not is_traced() and type(tensor) is Tensor
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+
+
+def without_autocast(function: Callable[..., Tensor], first: Any, *rest: Any) -> Tensor:
+    """Call a matrix product in full precision."""
+    device = rest[0].device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return function(first, *rest)
+    return function(first, *rest)
+
+
+def leading(values: Tensor, dims: Dims) -> Tensor:
+    """`values` with `dims` merged into a first axis."""
+    if dims == (0,):
+        return values
+    if not dims:
+        return values[None]
+    return values.movedim(dims, tuple(range(len(dims)))).flatten(0, len(dims) - 1)
+
+
+def complement(truth: Tensor) -> Tensor:
+    return 1 - truth
+
+
+def safe_log(truth: Tensor) -> Tensor:
+    positive = truth > 0
+    return torch.where(positive, torch.where(positive, truth, 1).log(), LOG_ZERO + truth)
+
+
+def is_log_zero(log: Tensor) -> Tensor:
+    return log < LOG_ZERO / 2
+
+
+def floored(log: Tensor) -> Tensor:
+    return torch.where(is_log_zero(log), LOG_FLOOR, log)
+
+
+def best_log(truth: Tensor, log: Tensor) -> Tensor:
+    """Only `truth` has the right gradient at probabilities of 0 and 1; only `log` survives underflow."""
+    small = torch.where(is_log_zero(log), LOG_FLOOR + truth, log)
+    return torch.where(truth > TINY, truth.clamp(min=TINY).log(), small)
+
+
+def log_complement(log: Tensor) -> Tensor:
+    return safe_log(-torch.expm1(log))
+
+
+def product(values: Tensor, dims: Dims) -> Tensor:
+    values = leading(values, dims)
+    if values.is_cpu or is_traced():
+        return values.prod(0)
+    while len(values) > 1:  # the backward pass of prod waits for the device to count zeros
+        half = len(values) // 2
+        values = torch.cat([values[:half] * values[half : 2 * half], values[2 * half :]])
+    return values[0]
+
+
+def either(a: Tensor, b: Tensor) -> Tensor:
+    """a + b - ab in one operation."""
+    if a.dtype != b.dtype:
+        return a + (1 - a) * b
+    return torch.lerp(a, a.new_ones(()), b)
+
+
+def any_of(values: Tensor, dims: Dims) -> Tensor:
+    """1 - Π(1 - v). The product has the right gradient at 1, and logarithms the right value near 0."""
+    none = product(1 - values, dims)
+    value = torch.log1p(-values.detach()).sum(dims).expm1()
+    return (none.detach() - none) - value
+
+
+def in_logs(disjunction: Callable[[Tensor, Dims], Tensor]) -> Callable[[Tensor, Dims], Tensor]:
+    """A disjunction on logarithms: tiny truths are scaled up first, which their sum allows."""
+
+    def over(logs: Tensor, dims: Dims) -> Tensor:
+        top = logs.detach().amax(dims, keepdim=True)
+        level = top.clamp(min=_LINEAR_BELOW)
+        return disjunction((logs - top + level).exp(), dims).log() + (top - level).squeeze(dims)
+
+    return over
+
+
+def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
+    """mean(v^p)^(1/p), which is 0 over no cases."""
+    count: Any = max(math.prod([values.shape[dim] for dim in dims]), 1)
+    if weights is not None:
+        values = torch.where(weights if weights.dtype == torch.bool else weights > 0, values, 0)
+        count = weights.expand(values.shape).sum(dims)
+        count = torch.where(count > 0, count, 1)
+
+    def mean_power(base: Tensor) -> Tensor:
+        powers = base if p == 1 else base**p
+        if weights is None:
+            return powers.mean(dims)
+        return (powers if weights.dtype == torch.bool else powers * weights).sum(dims) / count
+
+    if values.numel() == 0:
+        return values.sum(dims)
+    if p == 1:
+        return mean_power(values)
+    if can_peek(values) and (mean := mean_power(values)).min().item() > TINY:
+        return mean ** (1 / p)
+    top = values.detach().amax(dims, keepdim=True)
+    zero = (top < TINY).to(values.dtype)  # shifted to 1, where the root has a gradient
+    scale = top + zero
+    root = mean_power((values + zero) / scale).clamp(min=TINY) ** (1 / p)
+    exact = torch.where(zero.squeeze(dims) > 0, root - root.detach(), root)
+    return exact * scale.squeeze(dims)
+
+
+def log_power_mean(logs: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
+    weights = (logs.new_ones(()) if weights is None else weights.to(logs.dtype)).expand_as(logs)
+    total = torch.logsumexp(torch.where(weights > 0, logs * p + safe_log(weights), LOG_ZERO * p), dims)
+    return ((total - weights.sum(dims).clamp(min=TINY).log()) / p).clamp(min=LOG_ZERO)
+
+
+def ratio(a: Tensor, b: Tensor) -> Tensor:
+    """The product's residuum, where a is not tiny."""
+    return torch.nn.functional.hardtanh(b / a, -1.0, 1.0)
+
+
+def log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
+    return torch.nn.functional.hardtanh(log_b - log_a, -math.inf, 0.0)
+
+
+def best_ratio(a: Tensor, b: Tensor, log_b: Tensor, log_result: Tensor) -> Tensor:
+    trusted = (a > TINY) & ((b > TINY) | is_log_zero(log_b))
+    return torch.where(trusted, ratio(a.clamp(min=TINY), b), log_result.exp())
+
+
+def log_excess(log_a: Tensor, log_not_a: Tensor, log_b: Tensor, log_not_b: Tensor) -> Tensor:
+    """log(1 - min(1, b / a)), from a - b = a(1 - b) - (1 - a)b, which also holds up near 1."""
+    gap = (log_not_a + log_b) - (log_a + log_not_b)
+    return torch.where(is_log_zero(log_a), LOG_ZERO, log_not_b + log_complement(gap.clamp(max=0)))
