@@ -1,9 +1,12 @@
 """A slow, plainly right evaluator: one scalar at a time, straight from the definitions, in float64."""
 
+import contextlib
 import itertools
 import operator
 from dataclasses import dataclass, field
 
+import mpmath
+import numpy
 import torch
 
 SIGNS = {
@@ -198,3 +201,21 @@ def truth(expr, logic, world, scope, learnable=True):
     if kind == "iff":
         return logic.conjunction([logic.implies(a, b, learnable), logic.implies(b, a, learnable)])
     return logic.implies(a, b, learnable)
+
+
+@contextlib.contextmanager
+def with_plain_numbers():
+    """Let the product family run on mpmath's numbers, which have no gradients and never underflow."""
+    global ONE, ZERO
+    tensors, (ONE, ZERO) = (ONE, ZERO), (1, 0)
+    try:
+        yield
+    finally:
+        ONE, ZERO = tensors
+
+
+def precise_truths(table, how):
+    if how == "crisp":
+        return table
+    powers = numpy.array(numpy.frompyfunc(mpmath.exp, 1, 1)(table))
+    return numpy.array(powers / (1 + powers if how == "sigmoid" else powers.sum(-1, keepdims=True)))

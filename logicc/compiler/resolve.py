@@ -188,6 +188,8 @@ class Resolver(Domains):
         self.place = object()
         body = self.formula(expr.body)
         self.bindings.pop()
+        if self.uncalled.intersection(binding.axes):
+            guards, body = (), Known(True)
         self.variables, self.depth, self.guarded, self.place = outer
 
         parts = (tuple(binding.axes), tuple(dict.fromkeys(binding.bounds)), guards, body, tuple(shown))

@@ -51,6 +51,7 @@ class Terms(Scope):
         self.guarded = False
         self.place: Any = None  # the guard or body of the innermost quantifier
         self.in_call = False
+        self.uncalled: set[Any] = set()  # empty listed domains whose values would be a model's inputs
         self.conditions: list[Node] = []  # unless these hold, the atom at hand is false
         self.class_atoms: dict[Any, Atom] = {}  # for the softmax terms in it
 
@@ -242,6 +243,7 @@ class Terms(Scope):
         outer, self.in_call = self.in_call, True
         inputs = tuple([self.term(argument) for argument in arguments])
         self.in_call = outer
+        self.uncalled.update(term.axis for term in inputs if term.values is not None and not term.values)
         listed = list(dict.fromkeys(term.axis for term in inputs if term.values))
         counts = [len(next(term.values or () for term in inputs if term.axis is axis)) for axis in listed]
         site = self.site(expr)

@@ -108,6 +108,8 @@ def _bad_token(text: str, token: Token | None, previous: Token | None, expected:
     wanted = list(dict.fromkeys(what for kind, what in _EXPECTED.items() if kind in expected))
     if "NOT" in expected and "COLON" not in expected:
         wanted = ["a formula or term" if previous in ("(", ",") else "a formula"]
+    if "AND" in expected:
+        wanted = wanted[:1]
     fix = f"Expected {' or '.join(wanted[:3]) or 'the end of the rule'}."
     if token is None:
         end = (previous.end_pos or 0) if previous else 0
@@ -122,8 +124,8 @@ def _bad_token(text: str, token: Token | None, previous: Token | None, expected:
         fix = "A name cannot hold a plus sign: put it between backticks."
     elif token in KEYWORDS and "NAME" in expected:
         fix = f"It is a keyword: as a name, write it between backticks. {fix}"
-    elif previous is not None and previous.type == "NAME" and previous.lower() in KEYWORDS:
-        fix = f"Keywords are all in lower or all in upper case: write {previous.lower()}."
+    elif words := [w.lower() for w in (previous, token) if w and w.type == "NAME" and w.lower() in KEYWORDS]:
+        fix = f"Keywords are all in lower or all in upper case: write {words[0]}."
     elif token == ">" == previous:
         fix = "In text, write -> for implies."
     elif token.type == "COMMA":

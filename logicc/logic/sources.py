@@ -79,7 +79,7 @@ def parse_dimacs(text: str, names: Sequence[str] | None = None) -> RuleSet:
         if line[0][0] == "%":
             break
         if header is None:
-            sizes = re.fullmatch(r"p\s+cnf\s+([0-9]{1,18})\s+([0-9]{1,18})\s*", line[0], re.IGNORECASE)
+            sizes = re.fullmatch(r"p\s+cnf\s+([0-9]{1,18})\s+([0-9]{1,18})\s*(#.*)?", line[0], re.IGNORECASE)
             if not sizes:
                 raise parse_error("A DIMACS file starts with `p cnf <variables> <clauses>`.", place)
             header, variables, clause_count = place, int(sizes[1]), int(sizes[2])

@@ -16,7 +16,7 @@ Dims = tuple[int, ...]
 
 LOG_ZERO = -1e20  # finite, so that differences and gradients never become NaN
 LOG_FLOOR = -100.0  # what a truth of exactly 0 counts as in a loss, as in BCELoss
-TINY = 1e-24  # its reciprocal can still be summed over any tensor in float32
+TINY = 1e-18  # the gradient of b / a divides by its square, which float32 must hold
 _LINEAR_BELOW = -40.0  # a disjunction of truths under exp(-40) is their sum, to full precision
 
 

@@ -1,0 +1,69 @@
+"""Rule files and DIMACS files, as people save them."""
+
+import random
+import unicodedata
+
+import pytest
+
+from logicc import LogicError, parse, read_dimacs, read_rules
+
+RULES = 'pets: café | dog -> animal\napart [2.0]: ~(café & dog)\nTag(t - 1, "é")\n'
+DIMACS = "c three labels\np cnf 3 2\n1 -2 0\n2 3 -1 0\n"
+RESAVED = {
+    "as it is": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "Windows": lambda text: text.replace("\n", "\r\n"),
+    "old Mac": lambda text: text.replace("\n", "\r"),
+    "tabs": lambda text: text.replace(" ", "\t"),
+    "blank lines": lambda text: "\n \n" + text.replace("\n", "  \n\n").rstrip(),
+    "comments": lambda text: "# about\n" + text.replace("\n", " # note\n"),
+    "non-breaking spaces": lambda text: text.replace(" ", "\u00a0"),
+    "curly quotes": lambda text: text.replace('"é"', "“é”"),
+    "typographic minus": lambda text: text.replace("-", "−"),
+    "decomposed": lambda text: unicodedata.normalize("NFD", text),
+}
+
+
+def saved(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    return tmp_path / "file"
+
+
+@pytest.mark.parametrize("how", RESAVED)
+def test_files_read_the_same(how, tmp_path):
+    assert read_rules(saved(tmp_path, RESAVED[how](RULES))) == parse(RULES)
+    clauses = read_dimacs(saved(tmp_path, RESAVED[how](DIMACS)))
+    assert [rule.formula for rule in clauses] == [parse("y_0 | ~y_1"), parse("y_1 | y_2 | ~y_0")]
+
+
+@pytest.mark.parametrize("text", ["p cnf 3 2\n1\n-2 0 2\n3 -1 0", DIMACS + "%\n0\n\n", "p cnf 3 2\n1 -2 0\n2 3 -1"])
+def test_dimacs_layouts_and_names(text, tmp_path):
+    clauses = read_dimacs(saved(tmp_path, text), names=["a", "b", "c"])
+    assert [rule.formula for rule in clauses] == [parse("a | ~b"), parse("b | c | ~a")]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("1 2 0", "starts with"), ("p cnf 1 1\n2 0", "only 1 variables"), ("p cnf 2 2\n1 0", "declares 2 clauses"), ("p cnf 2 1\n1 x 0", "whole numbers")],
+)
+def test_bad_dimacs(text, cause, tmp_path):
+    with pytest.raises(LogicError, match=cause):
+        read_dimacs(saved(tmp_path, text))
+
+
+def test_other_encodings_are_refused_with_the_cause(tmp_path):
+    (tmp_path / "file").write_bytes(RULES.encode("utf-16"))
+    with pytest.raises(LogicError, match="Save it as UTF-8"):
+        read_rules(tmp_path / "file")
+
+
+def test_mutated_dimacs_gives_rules_or_a_logic_error(tmp_path):
+    chance, read = random.Random(0), 0
+    for _ in range(300):
+        text = list(DIMACS)
+        text[chance.randrange(len(text))] = chance.choice("-0 19\n%cp²\x00")
+        try:
+            read += len(read_dimacs(saved(tmp_path, "".join(text)))) == 2
+        except LogicError:
+            continue
+    assert 30 < read < 300

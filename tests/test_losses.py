@@ -1,0 +1,193 @@
+"""`LogicLoss`, rule sets, plug-ins and `CombinedLoss`."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import logicc as lc
+from logicc import CombinedLoss, LogicError, Multiplier, Predicate, compile_logic, logic_to_loss
+
+close = torch.testing.assert_close
+P, Q = torch.tensor([0.9, 0.5, 0.2]), torch.tensor([0.3, 0.8, 0.7])
+
+
+def test_quantify_reduction_and_post_processing():
+    loss = logic_to_loss("P")
+    close(loss.satisfaction(P=P), P.prod())
+    close(loss.satisfaction(P=P, quantify="exists"), 1 - (1 - P).prod())
+    close(loss.log_satisfaction(P=P, quantify="none"), P.log())
+    close([loss(P=P), loss.loss(P=P, reduction="sum")], [-P.log().sum()] * 2)
+    close(loss(P=P, quantify="exists"), -(1 - (1 - P).prod()).log())
+    close([loss(P=P, quantify="none"), loss(P=P, reduction="none")], [-P.log()] * 2)
+    close(loss(P=P, post_processing="linear"), 1 - P.prod())
+    close(loss(P=P, post_processing="linear", reduction="mean"), 1 - P.mean())
+    close(loss(P=P, post_processing=lambda s: s**2, reduction="sum"), (P**2).sum())
+    close(logic_to_loss("P", post_processing=torch.sqrt)(P=P), P.prod().sqrt())
+    close(logic_to_loss("P", tnorm="Gödel")(P=P), 1 - P.min())
+    close(logic_to_loss("P & Q", tnorm="lukasiewicz")(P=P, Q=Q), (2 - P - Q).sum())
+    for options in ({"quantify": "some"}, {"reduction": "max"}, {"post_processing": "sqrt"}, {"quantify": "exists", "reduction": "sum"}):
+        with pytest.raises(LogicError):
+            loss(P=P, **options)
+
+
+def test_each_rule_has_its_own_batch_and_weight():
+    rules = logic_to_loss("a [2]: P\nb [0.5]: Q\nc: R")
+    values = {"P": P, "Q": Q[:2], "R": torch.tensor(0.5)}
+    own = {"a": -P.log().sum(), "b": -Q[:2].log().sum(), "c": -values["R"].log()}
+    close(rules.per_rule(**values), own)
+    close(rules(**values), 2 * own["a"] + 0.5 * own["b"] + own["c"])
+    close(rules(**values, reduction="mean"), 2 * own["a"] / 3 + 0.5 * own["b"] / 2 + own["c"])
+    close(rules(P=P, Q=Q, R=0.5, reduction="none"), -2 * P.log() - 0.5 * Q.log() + own["c"])
+    with pytest.raises(LogicError, match="3 and 2"):
+        rules(**values, reduction="none")
+
+
+def test_lists_and_dicts_are_rule_sets():
+    assert list(logic_to_loss(["P", lc.Symbol("Q")]).per_rule(P=P, Q=Q)) == ["rule_1", "rule_2"]
+    close(logic_to_loss({"first [3]": "P", "second": "Q"}, tnorm="godel")(P=P, Q=Q), 3 * (1 - P.min()) + 1 - Q.min())
+    assert logic_to_loss([])() == 0
+
+
+@pytest.mark.parametrize("tnorm", ["product", "lukasiewicz", "godel"])
+def test_steps_depend_on_the_shapes_of_clauses_not_their_count(tnorm):
+    def steps(count):
+        picks = torch.randint(50, (count, 3)).tolist()
+        text = "\n".join(f"c{a} | ~c{b}" + f" | c{c}" * (i % 2) for i, (a, b, c) in enumerate(picks))
+        rules = logic_to_loss(text, Predicate(activation="sigmoid", classes=[f"c{i}" for i in range(50)]), tnorm=tnorm)
+        return int(rules.explain(torch.randn(4, 50)).split("Steps: ")[1].split()[0])
+
+    assert steps(2000) <= steps(200) + 2 < 45
+
+
+class Hamacher(lc.TNorm):
+    def conjunction(self, values):
+        return 1 / (1 + ((1 - values) / values).sum(0))
+
+    def disjunction(self, values):
+        return 1 - self.conjunction(1 - values)
+
+
+class Averaging(lc.LogicCompiler):
+    def conjunction(self, values):
+        return values.mean(0)
+
+    def disjunction(self, values):
+        return values.amax(0)
+
+    def negation(self, a):
+        return (1 - a) ** 2
+
+    def loss(self, satisfaction):
+        return 10 - satisfaction
+
+
+def test_a_plug_in_tnorm():
+    both = P * Q / (P + Q - P * Q)
+    close(compile_logic("P & Q", tnorm=Hamacher())(P=P, Q=Q), both)
+    close(lc.LogicLoss(lc.TNormCompiler(Hamacher()).compile("P & Q", {}))(P=P, Q=Q), -both.log().sum())
+    close(compile_logic("at_least(2, P, Q)", tnorm=Hamacher())(P=P, Q=Q), both)
+    close(compile_logic("at_least 1 i: P(i)", tnorm=Hamacher())(P=P), Hamacher().disjunction(P))
+
+
+def test_a_plug_in_compiler_sees_only_the_kept_cases():
+    keep = torch.tensor([[1, 0, 1], [0, 0, 0], [0, 1, 0]])
+    rule = compile_logic("forall i where K(i): ~P(i)", mode=Averaging())
+    expected = torch.stack([((1 - P[::2]) ** 2).mean(), torch.tensor(1.0), (1 - P[1]) ** 2])
+    close(rule(P=P, K=keep), expected)
+    close(lc.LogicLoss(rule)(P=P, K=keep), 10 - expected.mean())
+
+
+def test_overriding_a_built_in_takes_effect():
+    class Sharper(lc.ProductTNorm):
+        def implication(self, a, b):
+            return torch.maximum(1 - a, b)
+
+    close(compile_logic("P -> Q & P", tnorm=Sharper())(P=P, Q=Q), torch.maximum(1 - P, P * Q))
+
+
+@pytest.mark.parametrize("options", [{"mode": "fuzzy"}, {"tnorm": "prod"}, {"alpha": 2}, {"mode": "ltu", "alpha": -1}, {"forall": "mean"}])
+def test_bad_options(options):
+    with pytest.raises(LogicError):
+        compile_logic("P", **options)
+
+
+class Owner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Linear(2, 1)
+        self.rule = logic_to_loss("P(X)", {"P": self.truth})
+
+    def truth(self, x):
+        return self.net(x).sigmoid()
+
+
+def scaled(net, x):
+    return net(x).sigmoid()
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x).sigmoid(), lambda net: functools.partial(scaled, net)])
+def test_a_deep_copy_trains_its_own_weights(wrap):
+    net, x = nn.Linear(2, 1), torch.randn(4, 2)
+    rule = logic_to_loss("P(X)", {"P": wrap(net)})
+    assert rule.trainable_parameters == list(net.parameters())
+    expected, clone = rule(X=x), copy.deepcopy(rule)
+    loss = clone(X=x)
+    loss.backward()
+    assert loss == expected and net.weight.grad is None
+    assert [parameter.grad is not None for parameter in clone.trainable_parameters] == [True, True]
+
+
+def test_a_module_can_hold_a_rule_over_its_own_method():
+    owner = Owner()
+    assert owner.rule.trainable_parameters == list(owner.net.parameters())
+    clone = copy.deepcopy(owner).double().eval()
+    clone.load_state_dict(owner.state_dict())
+    clone.rule(X=torch.randn(3, 2).double()).backward()
+    assert clone.net.weight.grad is not None and owner.net.weight.grad is None
+
+
+def members():
+    return {"a": logic_to_loss("P"), "b": logic_to_loss("Q", tnorm="godel")}, {"a": {"P": P}, "b": {"Q": Q}}
+
+
+def test_combined_weights():
+    losses, bindings = members()
+    a, b = -P.log().sum(), 1 - Q.min()
+    close(CombinedLoss(losses).loss(bindings), a + b)
+    close(CombinedLoss(losses, {"a": 2, "b": 0.5})(bindings), 2 * a + 0.5 * b)
+    close(CombinedLoss(losses, {"a": 3, "b": nn.Parameter(torch.tensor(1.0))}, normalize=True)(bindings), (3 * a + b) / 4)
+    close(CombinedLoss(losses)(bindings, reduction="mean"), a / 3 + 1 - Q.mean())
+    close(CombinedLoss(losses).per_loss(bindings), {"a": a, "b": b})
+    for zero in (0, nn.Parameter(torch.tensor(0.0))):
+        assert CombinedLoss(losses, {"a": 0, "b": zero}, normalize=True)(bindings) == 0
+    for weights in ({"c": 1}, {"a": -1}):
+        with pytest.raises(LogicError):
+            CombinedLoss(losses, weights)
+
+
+def train(combined, bindings, steps):
+    optimiser = torch.optim.SGD(combined.trainable_parameters, lr=0.1)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        (loss := combined(bindings)).backward()
+        optimiser.step()
+    return loss
+
+
+def test_a_learnable_weight_cannot_make_the_loss_negative():
+    losses, bindings = members()
+    assert train(CombinedLoss(losses, {name: nn.Parameter(torch.tensor(1.0)) for name in losses}), bindings, 50) == 0
+
+
+def test_a_multiplier_follows_its_tolerance():
+    losses, bindings = members()
+    weights = {"a": Multiplier(1.0, tolerance=0.1), "b": Multiplier(0.2, tolerance=0.9)}
+    combined = CombinedLoss(losses, weights)
+    close(combined(bindings), -P.log().sum() + 0.2 * (1 - Q.min()))
+    train(combined, bindings, 100)
+    assert weights["a"].value > 20 and weights["b"].value == 0
+    train(combined, {**bindings, "b": {"Q": Q * 0}}, 5)
+    assert weights["b"].value > 0

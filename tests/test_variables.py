@@ -1,0 +1,144 @@
+"""Domains, guards and indices."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import logicc as lc
+from logicc import LimitError, LogicError, Predicate, compile_logic, logic_to_loss
+
+close = torch.testing.assert_close
+TAG = {"Tag": Predicate(activation="softmax", classes=["O", "B", "I"])}
+BIO = 'forall t where Real(t + 1): Tag(t + 1, "I") -> Tag(t, "B") | Tag(t, "I")'
+
+
+def test_a_generator_is_not_used_up():
+    T, i, table = lc.Symbol("T"), lc.Variable("i"), torch.rand(4)
+    for rule in (
+        compile_logic(lc.ForAll(i, (k for k in (0, 2)), T(i))),
+        compile_logic("forall i in D: T(i)", {"D": iter([0, 2])}),
+        compile_logic("forall i in D: T(i)").partial(D=iter([0, 2])),
+    ):
+        close([rule(T=table), rule(T=table)], [table[0] * table[2]] * 2)
+
+
+@pytest.mark.parametrize(
+    ("domain", "bindings"),
+    [
+        ("{1, 3}", {}), ("[3, 1]", {}), ("range(1, 5, 2)", {}), ("range(3, 0, -2)", {}), ("D", {"D": {3, 1}}),
+        ("D", {"D": torch.tensor([1, 3])}), ("range(1, n + 1, 2)", {"n": 3}), ("1..n where i != 2", {"n": 3}),
+        ("0..9 where i < 4 & i % 2 == 1", {}), ("[a, b]", {"a": 1, "b": torch.tensor(3)}),
+    ],
+)  # fmt: skip
+def test_ways_to_write_a_domain(domain, bindings):
+    table = torch.rand(2, 4)
+    close(compile_logic(f"forall i in {domain}: T(i)")(T=table, **bindings), table[:, 1] * table[:, 3])
+
+
+@pytest.mark.parametrize("wrap", [list, torch.tensor, lambda pairs: tuple(torch.tensor(pairs).T)])
+def test_a_domain_of_pairs(wrap):
+    table = torch.rand(2, 4)
+    truth = compile_logic("forall (c, p) in Parent: T(c) & ~T(p)")(T=table, Parent=wrap([(0, 1), (2, 1), (3, 0)]))
+    close(truth, table[:, [0, 2, 3]].prod(1) * (1 - table[:, [1, 1, 0]]).prod(1))
+
+
+def test_class_names_as_a_domain_and_in_comparisons():
+    logits = torch.randn(2, 3)
+    expected = (1 - logits.softmax(-1)[:, 1:]).prod(1)
+    for cases in ('c in {"B", "I"}', "c in [B, I]", 'c where c != "O"', "c where c != O", 'c in Names where c != "O"'):
+        close(compile_logic(f"forall {cases}: ~Tag(c)", TAG)(Tag=logits, **{"Names": ["I", "O", "B"]} if "Names" in cases else {}), expected)
+    close(compile_logic('forall t: Tag(t) == "B"', TAG)(Tag=logits), logits.softmax(-1)[:, 1].prod())
+
+
+def test_data_domains_cross_and_zip():
+    x, y = torch.rand(3), torch.rand(3)
+    symbols = {"R": lambda a, b: a * b}
+    close(compile_logic("forall x, y: R(x, y)", symbols)(x=x, y=y), (x[:, None] * y).prod())
+    close(compile_logic("forall zip(x, y): R(x, y)", symbols)(x=x, y=y), (x * y).prod())
+    close(compile_logic("forall y: R(x, y)", symbols)(x=x, y=y[:2]), (x[:, None] * y[:2]).prod(1))
+    with pytest.raises(LogicError, match="3 and 2"):
+        compile_logic("forall zip(x, y): R(x, y)", symbols)(x=x, y=y[:2])
+
+
+def test_a_shifted_index_leaves_the_last_case_out():
+    a = torch.rand(2, 5)
+    close(compile_logic("forall t: A(t) -> A(t + 1)")(A=a), (a[:, 1:] / a[:, :-1]).clamp(max=1).prod(1))
+    close(compile_logic("forall t: A(2 * t)")(A=a), a[:, ::2].prod(1))
+    close(compile_logic("forall t: A(t + k)")(A=a, k=1), torch.zeros(2))
+    assert compile_logic("forall t: A(t) -> A(t + 1)")(A=a[:, :1]).tolist() == [1, 1]
+
+
+def test_a_model_sees_a_sequence_once():
+    rows, x = [], torch.rand(2, 5)
+    rule = compile_logic("forall t: P(x[t]) -> P(x[t + 1])", {"P": lambda v: rows.append(len(v)) or v})
+    close(rule(x=x), (x[:, 1:] / x[:, :-1]).clamp(max=1).prod(1))
+    assert rows == [10]
+
+
+@pytest.mark.parametrize("options", [{}, {"tnorm": "godel"}, {"mode": "ltn"}, {"tnorm": "lukasiewicz"}])
+@pytest.mark.parametrize("length", [4, 60])  # dense and sparse guards
+def test_padding_counts_for_nothing(options, length):
+    logits = torch.randn(2, 4, 3, requires_grad=True)
+    real = torch.arange(length) < torch.tensor([[4], [2]])
+    padded = torch.where(real[..., None], nn.functional.pad(logits, (0, 0, 0, length - 4)), math.nan)
+    got = logic_to_loss(BIO, TAG, **options)(Tag=padded, Real=real.long())
+    unguarded = compile_logic(BIO.replace(" where Real(t + 1)", ""), TAG, **options)
+    expected = logic_to_loss("P", **options)(P=torch.stack([unguarded(Tag=logits[0]), unguarded(Tag=logits[1, :2])]))
+    close(got, expected)
+    close(torch.autograd.grad(got, logits), torch.autograd.grad(expected, logits))
+
+
+def test_ignored_labels():
+    logits, labels = torch.randn(2, 4, 3, requires_grad=True), torch.tensor([[0, 2, -100, 1], [-100, -100, 1, 1]])
+    expected = nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    close(logic_to_loss("forall t where y[t] != -100: Tag(t, y[t])", TAG)(Tag=logits, y=labels), expected)
+    with pytest.raises(LogicError, match="-100 is outside"):
+        logic_to_loss("forall t where y[t] != 1: Tag(t, y[t])", TAG)(Tag=logits, y=labels)
+
+
+def test_missing_targets_and_zero_divisors():
+    y = torch.tensor([[1.0, 2.0, 3.0]], requires_grad=True)
+    target = torch.tensor([[0.0, math.nan, 5.0]])
+    loss = logic_to_loss("forall i where target[i] == target[i]: y[i] * target[i] == 1")(y=y, target=target)
+    assert loss == 15 and torch.autograd.grad(loss, y)[0].tolist() == [[0, 0, 5]]
+    divides = compile_logic("forall i where n[i] != 0 & 6 % n[i] == 0: T(6 // n[i])")
+    assert divides(n=torch.tensor([[0, 3, 4]]), T=torch.tensor([0, 0, 0.5])) == 0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"tnorm": "godel"}, {"mode": "ltu"}, {"mode": "ltn"}, {"tnorm": "mixed"}])
+def test_no_cases(options):
+    model = nn.Linear(2, 1)
+    for text, expected in [("forall x in D: P(x)", 1), ("exists x in D: P(x)", 0), ("exists x in D, k in []: P(x)", 0)]:
+        assert compile_logic(text, {"P": model}, **options)(D=torch.zeros(0, 2)) == expected
+    for reduction in (None, "mean"):
+        loss = logic_to_loss("P(X) -> ~P(X) | P(X)", {"P": model}, **options)(X=torch.zeros(0, 2), reduction=reduction)
+        loss.backward()
+        assert loss == 0 and not model.weight.grad.any()
+
+
+def test_too_many_cases_are_refused_at_once():
+    rule = logic_to_loss("forall i, j in range(1000000): i != j | P")
+    with pytest.raises(LimitError, match=r"1,000,000,000,000 cases.*sample=n"):
+        rule(P=torch.tensor(0.5))
+
+
+def test_sampling_estimates_the_loss():
+    x = torch.rand(300) * 0.9 + 0.05
+    for options in ({}, {"mode": "ltn"}, {"tnorm": "lukasiewicz"}):
+        exact, sampled, all_of_it = (
+            logic_to_loss(f"forall{option} a, b in D: R(a, b) -> R(b, b)", {"R": lambda a, b: a * b}, **options)(D=x)
+            for option in ("", "[sample=40000]", "[sample=90000]")
+        )
+        close(sampled, exact, rtol=0.05, atol=0)
+        close(all_of_it, exact)
+        assert sampled != exact
+
+
+def test_a_sample_runs_the_model_on_the_sample_alone():
+    rows = []
+    rule = logic_to_loss("forall[sample=50] a, b, c in D: R(a, b) & P(c)", {
+        "R": lambda a, b: rows.append(len(a)) or a * b, "P": lambda c: rows.append(len(c)) or c,
+    })  # fmt: skip
+    assert rule(D=torch.rand(100_000)).isfinite() and rows == [50, 50]
