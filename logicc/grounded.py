@@ -16,9 +16,10 @@ from logicc.errors import LogicError
 from logicc.grounding.abstraction import Abstraction
 from logicc.grounding.constant import rows_of
 from logicc.grounding.models import Function
-from logicc.logic import Expr, Rule
+from logicc.logic import Expr, Rule, RuleSet, true
 from logicc.logic.quantifiers import free_leaves
 from logicc.logic.tree import Held, services, unflatten
+from logicc.losses import objectives
 
 _KEPT_FORMS = 256
 _BACKEND = RealLogicCompiler()._backend(Backend(RealLogicCompiler()))
@@ -36,35 +37,44 @@ class _Evaluation:
 def value(expr: Expr) -> Tensor:
     if isinstance(expr, Held):
         return expr.meaning if expr.name is None else rows_of(expr.name, expr.meaning)
+    return _evaluate([expr], None)
+
+
+def satisfaction(rules: RuleSet) -> Tensor:
+    return _evaluate([rule.formula for rule in rules] or [true], tuple([rule.weight for rule in rules]) or (1.0,))
+
+
+def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
     abstraction = Abstraction(lift_powers=True)
-    rows, models, data = abstraction.rows(expr), abstraction.models, abstraction.data
+    trees, models, data = tuple([abstraction.rows(expr) for expr in exprs]), abstraction.models, abstraction.data
     callables: dict[Any, int] = {}
-    kinds = [(m.form(), callables.setdefault(m.identity(), len(callables))) for m in models.values()]
-    form = (rows, *kinds)
+    form = (trees, weights, *[(m.form(), callables.setdefault(m.identity(), len(callables))) for m in models.values()])
     known = _forms.get(form)
     if known is None:
-        known = _define(unflatten(list(rows)), abstraction), Planner()
+        known = _define([unflatten(list(rows)) for rows in trees], weights, abstraction), Planner()
         if len(_forms) >= _KEPT_FORMS:
             _forms.clear()
         _forms[form] = known
     definition, planner = known
+    request = (objectives.satisfaction, "forall", False) if weights else (results.term_value if definition.as_term else results.truths,)
     inputs = Inputs(models.values())
-    part = ((results.term_value if definition.as_term else results.truths,), 0, definition.signature(inputs, data, {}))
+    part = (request, 0, definition.signature(inputs, data, {}))
     return planner.run(_Evaluation((definition, models)), (inputs.mode(), None, part), inputs)
 
 
-def _define(expr: Expr, abstraction: Abstraction) -> Definition:
-    if not expr.is_formula and not expr.is_term:
-        raise LogicError(f"`{expr}` is neither a formula nor a term, so it has no value.")
-    head = abstraction.models.get(expr.children[0].label) if expr.kind == "apply" else None
-    as_term = not expr.is_formula or isinstance(head, Function)
+def _define(exprs: list[Expr], weights: tuple[float, ...] | None, abstraction: Abstraction) -> Definition:
     models, data, constants = abstraction.models, abstraction.data, frozenset(abstraction.constants)
-    for leaf in free_leaves(expr):
-        if leaf.name not in data:
-            raise LogicError(
-                f"{leaf} has no tensor, so `{expr}` has no value. Use Variable({leaf.name!r}, tensor), or compile_logic."
-            )
-    return Definition([Rule("value", expr)], False, _BACKEND, models, data, {}, constants, as_term=as_term)
+    for expr in exprs:
+        for leaf in free_leaves(expr):
+            if leaf.name not in data:
+                raise LogicError(f"{leaf} has no tensor, so `{expr}` has no value. Use Variable({leaf.name!r}, tensor), or compile_logic.")
+    first = exprs[0]
+    if not first.is_formula and not first.is_term:
+        raise LogicError(f"`{first}` is neither a formula nor a term, so it has no value.")
+    head = models.get(first.children[0].label) if first.kind == "apply" else None
+    as_term = not weights and (not first.is_formula or isinstance(head, Function))
+    rules = [Rule(f"rule_{i + 1}", expr, weights[i] if weights else 1.0) for i, expr in enumerate(exprs)]
+    return Definition(rules, bool(weights), _BACKEND, models, data, {}, constants, as_term=as_term)
 
 
 def free_vars(expr: Expr) -> list[str]:
@@ -80,4 +90,4 @@ def describe(expr: Expr) -> str:
         return str(expr)
 
 
-services.update(value=value, free_vars=free_vars, describe=describe)
+services.update(value=value, satisfaction=satisfaction, free_vars=free_vars, describe=describe)

@@ -63,7 +63,8 @@ def incidence(entries: Any, shape: Any, device: torch.device, dtype: torch.dtype
 def sums_by_matrix(bank: Tensor, matrix: Tensor, last: bool) -> Tensor:
     if not bank.is_floating_point():
         return sums_by_matrix(bank.to(matrix), matrix, last).to(bank.dtype)
-    matrix = matrix.to(bank)
+    if matrix.dtype != bank.dtype or matrix.device != bank.device:
+        matrix = matrix.to(bank)
     if last:
         return without_autocast(torch.nn.functional.linear, bank, matrix)
     if bank.dim() <= 2:

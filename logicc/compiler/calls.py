@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from logicc.budgets import limits
-from logicc.compiler.kernels import shaped, widened
+from logicc.compiler.kernels import check_classes
 from logicc.compiler.nodes import Site
 from logicc.grounding import layers
 from logicc.grounding.models import Model
@@ -19,6 +20,7 @@ from logicc.tnorms.numerics import is_traced
 
 # A layout is one of these, or (container type, keys, layouts) for a dict or tuple of inputs.
 ROWS, VALUE = "rows", "value"
+_PIECES_PER_BUDGET = 8
 
 
 class Pieces(list[Any]):
@@ -38,35 +40,35 @@ def leaf_kinds(layout: Any) -> Iterator[str]:
         yield from [part] if isinstance(part, str) else leaf_kinds(part)
 
 
-def call_plain(model: Model, *leaves: Any) -> Any:
-    return model.run(*leaves)
+def _flat(leaf: Tensor, sizes: tuple[int, ...], rows: int) -> Tensor:
+    own = leaf.shape[len(sizes) :]
+    leaf = leaf.expand(sizes + own)
+    return leaf.contiguous() if len(sizes) == 1 else leaf.reshape((rows, *own))
 
 
 def call(model: Model, layout: Any, sizes: tuple[int, ...], *leaves: Any) -> Any:
     """Each tensor among `leaves` has one dimension for each of `sizes`, or 1 in its place."""
-    n, rows = len(sizes), math.prod(sizes)
-
-    def run(start: int, length: int) -> Any:
-        shape = (length, *sizes[1:]) if n else ()
-        flat = []
+    if len(sizes) > 1:
+        rows, width = math.prod(sizes), 0
         for leaf in leaves:
-            if isinstance(leaf, Tensor):
-                own = leaf.shape[n:]
-                if n and length != sizes[0] and leaf.shape[0] != 1:
-                    leaf = leaf.narrow(0, start, length)
-                if leaf.shape[:n] != shape:
-                    leaf = leaf.expand((*shape, *own)).contiguous()
-                leaf = leaf if n == 1 else leaf.reshape((math.prod(shape), *own))
-            flat.append(leaf)
-        return model.run(*_assemble(layout, iter(flat)))
-
-    if n > 1 and not is_traced():
-        numbers = rows * sum(math.prod(leaf.shape[n:]) for leaf in leaves if isinstance(leaf, Tensor))
-        if numbers > limits.model_inputs and model.may_split():
-            step = max(1, sizes[0] * limits.model_inputs // (8 * numbers))
+            width += math.prod(leaf.shape[len(sizes) :]) if isinstance(leaf, Tensor) else 0
+        if rows * width > limits.model_inputs and not is_traced() and model.may_split():
+            step = max(1, sizes[0] * limits.model_inputs // (_PIECES_PER_BUDGET * rows * width))
             starts = range(0, sizes[0], step)
-            return Pieces(checkpoint(run, i, min(step, sizes[0] - i), use_reentrant=False) for i in starts)
-    return run(0, sizes[0] if n else 1)
+            piece = partial(_piece, model, layout, sizes, leaves)
+            return Pieces(checkpoint(piece, i, min(step, sizes[0] - i), use_reentrant=False) for i in starts)
+    return _run(model, layout, sizes, leaves)
+
+
+def _run(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any) -> Any:
+    rows = math.prod(sizes)
+    flat = [_flat(leaf, sizes, rows) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    return model.run(*(flat if layout is None else _assemble(layout, iter(flat))))
+
+
+def _piece(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, start: int, length: int) -> Any:
+    cut = [leaf[start : start + length] if isinstance(leaf, Tensor) and len(leaf) > 1 else leaf for leaf in leaves]
+    return _run(model, layout, (length, *sizes[1:]), cut)
 
 
 def _tensor(reader: Model, result: Any, site: Site) -> Tensor:
@@ -79,29 +81,30 @@ def _tensor(reader: Model, result: Any, site: Site) -> Tensor:
     raise site.error(f"output={reader.output!r} does not give a tensor from the model's {found}.")
 
 
-def output(result: Any, reader: Model, selectors: int | None, classes: int | None, *rest: Any) -> Tensor:
+def output(result: Any, reader: Model, selectors: int | None, classes: int | None, sizes: Any, site: Site) -> Tensor:
     """The result with the call's dimensions in front, checked against the selectors that index it."""
-    *sizes, site = rest
-    if type(result) is Pieces:
-        return torch.cat([
-            output(piece, reader, selectors, classes, None, *sizes[1:], site) for piece in result
-        ])  # fmt: skip
+    if type(result) is Tensor and selectors == 0 and len(sizes) == 1 and result.dtype is torch.float32:
+        if reader.output is None and result.shape == (sizes[0], 1):  # the commonest case, where time counts most
+            return result.squeeze(1)
+    elif type(result) is Pieces:
+        return torch.cat([output(piece, reader, selectors, classes, (-1, *sizes[1:]), site) for piece in result])
     if reader.own_activation and (selectors is None or reader.output is not None):
         result = layers.activate(reader.model, result)
-    values = _tensor(reader, result, site)
-    shape = values.shape
-    if sizes and sizes[0] is None:
-        sizes[0] = len(values) // math.prod(sizes[1:]) if shape else 0
-    rows = math.prod(sizes)
-    if not shape or shape[0] != rows:
+    values = result if reader.output is None and isinstance(result, Tensor) else _tensor(reader, result, site)
+    shape, rows = values.shape, math.prod(sizes)
+    if not shape or shape[0] != rows >= 0:
         raise site.error(f"The model got {rows} rows, but returns shape {tuple(shape)}. Return one for each.")
+    own = shape[1:]
     if selectors is not None:
-        if len(shape) != selectors + 1 and (len(shape) != selectors + 2 or shape[-1] != 1):
-            raise site.error(
-                f"The model takes {reader.inputs} input(s), which leaves {selectors} argument(s) to index its "
-                f"output of shape {tuple(shape)}. Give one for each axis after the first, or set inputs=."
-            )
-        values = widened(shaped(values, selectors + 1, classes, site))
-        if values.dtype == torch.long:
+        if len(own) != selectors:
+            if len(own) != selectors + 1 or own[-1] != 1:
+                raise site.error(
+                    f"The model takes {reader.inputs} input(s), which leaves {selectors} argument(s) to index its "
+                    f"output of shape {tuple(shape)}. Give one for each axis after the first, or set inputs=."
+                )
+            own = own[:-1]
+        if classes is not None:
+            check_classes(shape[:1] + own, classes, site)
+        if values.dtype != torch.float32 and values.dtype != torch.float64:
             values = values.float()
-    return values if len(sizes) == 1 else values.reshape((*sizes, *values.shape[1:]))
+    return values if len(sizes) + len(own) == len(shape) and len(sizes) == 1 else values.reshape((*sizes, *own))

@@ -223,7 +223,7 @@ class Cases(Leaves):
         self.facts.notes["a quantifier runs in tiles"] = None
         token = const(object())
         start, length = (t.Window(len, (token, const(name)), None) for name in ("start", "length"))
-        window = Axis(length, axis.tag, axis.rank)
+        window = Axis(length, axis.tag, t.TILE)
         over = tuple([window if other is axis else other for other in job.over])
         tile = job.moved({axis: t.offset(window, start)}, moved.__contains__, over=over, tiled=job.tiled | {window})
         others = t.in_order(job.axes - {axis})
@@ -235,7 +235,7 @@ class Cases(Leaves):
 
     def invariants(self, job: Job, axis: Axis, moved: set[Any]) -> tuple[Node, ...]:
         """What every tile needs, to be computed once: whole tables, and quantifiers that ignore the axis."""
-        whole_tables = (t.Same, t.Output, t.Table)
+        whole_tables = (t.Same, t.Output, t.Table, t.Tiles)
         untiled = self.variant(self.peeks, False).dense(job)
         atoms = [node.source for node in walk((job.body, *job.guards)) if isinstance(node, Atom | t.Select)]
         found = walk([untiled, *atoms], lambda node: not isinstance(node, whole_tables) or moved & set(walk([node])))

@@ -22,7 +22,7 @@ class Checks:
         if values.numel() == 0:
             return
         if self.immediate:
-            low, top = values.detach().aminmax()
+            low, top = values.data.aminmax()
             if low.item() >= 0 and top.item() <= high:
                 return
         self.require((values >= 0) & (values <= high), values, describe, site)

@@ -124,11 +124,14 @@ class Definition:
 
     def signature(self, inputs: Inputs, stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, ...]:
         """An entry for each of `names`, or None where it is fixed or not bound."""
+        values = {**stored, **given} if stored else given
         entries: list[Any] = []
         for name in self.names:
-            if name in given or name in stored:
-                value = given[name] if name in given else stored[name]
-                entries.append(inputs.shard(name, value) if name in self.sharded else inputs.describe(name, value))
+            value = values.get(name, self)
+            if name in self.sharded and value is not self:
+                entries.append(inputs.shard(name, value))
+            elif type(value) is torch.Tensor:
+                entries.append(inputs.tensor(value))
             else:
-                entries.append(None)
+                entries.append(None if value is self else inputs.describe(name, value))
         return tuple(entries)

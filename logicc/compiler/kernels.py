@@ -81,12 +81,17 @@ def shaped(tensor: Tensor, rank: int, classes: int | None, site: Site) -> Tensor
     """A table with a last axis of size 1 dropped, if it is one too many, and its classes counted."""
     if tensor.dim() > rank:
         tensor = tensor.squeeze(-1)
-    if classes is not None and tensor.shape[-1] != classes:
+    if classes is not None:
+        check_classes(tensor.shape, classes, site)
+    return tensor
+
+
+def check_classes(shape: tuple[int, ...], classes: int, site: Site) -> None:
+    if shape[-1] != classes:
         raise site.error(
-            f"The predicate has {classes} classes, but its values have shape {tuple(tensor.shape)}. "
+            f"The predicate has {classes} classes, but its values have shape {tuple(shape)}. "
             "The last axis needs one entry for each class."
         )
-    return tensor
 
 
 def _outside(index: Any, length: int | None) -> str:

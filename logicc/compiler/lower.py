@@ -15,11 +15,12 @@ from logicc.compiler.checks import Checks
 from logicc.compiler.layout import Ref
 from logicc.compiler.nodes import Node, building, grouped, walk
 from logicc.compiler.plan import TRACE, Block, Branching, Fallback, Op, Tiling
-from logicc.compiler.reductions import Reductions, is_plain_sum
+from logicc.compiler.reductions import Reductions, is_double_sum, is_plain_sum
 from logicc.compiler.scope import Unbound
 from logicc.compiler.signature import Mode
 from logicc.compiler.tensors import Const
 from logicc.errors import LogicError
+from logicc.grounding.models import Model
 
 _LEAST_BATCH = 3
 _CPU = torch.device("cpu")
@@ -236,8 +237,7 @@ class Lowering(Reductions):
             case t.Call():
                 return self.called(node)
             case t.Output(call, reader, selectors, classes, site):
-                sizes = [self.op(axis.size) for axis in call.dims]
-                return self.emit(calls.output, self.op(call), self.op(reader), selectors, classes, *sizes, site)
+                return self.emit(calls.output, self.op(call), self.op(reader), selectors, classes, self.sizes(call), site)
         assert isinstance(node, t.Tiles)
         bodies = [self.op(body) for body in node.bodies]
         tiling = Tiling(self.op(node.start), self.op(node.length), bodies, node.differentiable)
@@ -248,10 +248,13 @@ class Lowering(Reductions):
         kinds = list(calls.leaf_kinds(node.layout))
         model, dims = self.op(node.model), node.dims
         if len(dims) == 1 and node.layout[2] == (calls.ROWS,) * len(refs) and all(ref.axes for ref in refs):
-            return self.emit(calls.call_plain, model, *[ref.op for ref in refs], once=True)
+            return self.emit(Model.run, model, *[ref.op for ref in refs], once=True)
         leaves = [ref.op if kind == calls.VALUE else self.aligned(ref, dims, True) for ref, kind in zip(refs, kinds)]
-        sizes = self.emit(_tuple, *[self.op(axis.size) for axis in dims])
-        return self.emit(calls.call, model, node.layout, sizes, *leaves, once=True)
+        layout = None if list(node.layout[2]) == kinds else node.layout
+        return self.emit(calls.call, model, layout, self.sizes(node), *leaves, once=True)
+
+    def sizes(self, call: t.Call) -> Op:
+        return self.emit(_tuple, *[self.op(axis.size) for axis in call.dims])
 
 
 def _operands(node: Node) -> Sequence[Node]:
@@ -259,7 +262,7 @@ def _operands(node: Node) -> Sequence[Node]:
     if isinstance(node, t.Map | t.Calc | t.Fold | t.Rescue | t.Dot):
         return node.operands
     if isinstance(node, t.Reduce):
-        return node.bodies
+        return node.bodies[0].children if is_double_sum(node) else node.bodies
     if isinstance(node, t.Closed) and not isinstance(node.body, _NUMBERS):
         return [node.body]
     return node.parts if isinstance(node, t.Stack) else ()

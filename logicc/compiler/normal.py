@@ -158,7 +158,7 @@ class Normaliser(Negation):
     @remembered
     def normal(self, node: Node, positive: bool = True, learnable: bool = True) -> Node:
         """`learnable` is false inside a negation, a premise, or an operand of iff or xor."""
-        flips = isinstance(node, Comparison) or getattr(node, "kind", "") in _DUALS or not positive
+        flips = isinstance(node, Comparison) or getattr(node, "kind", "") in _TWO_SIDED or not positive
         if flips and not isinstance(node, Classes) and (comparisons := self.graded(node)):
             classical = self.around_floats(node, positive, learnable)
             if comparisons[0].graded:
@@ -185,7 +185,7 @@ class Normaliser(Negation):
         if isinstance(node, Atom):
             return Literal(node, True)
         if isinstance(node, Quantifier):
-            return self.quantified(node, node.kind, self.normal(node.body, True, learnable and node.k is None))
+            return self.quantified(node, node.kind, self.normal(node.body, True, learnable and node.kind in _MONOTONE))
         if not isinstance(node, Connective):
             return Crisp(node)
         kind, operands, operators = node.kind, node.operands, self.operators
@@ -195,7 +195,7 @@ class Normaliser(Negation):
             return Gate(ops.PRODUCT, (Crisp(operands[0]), self.normal(operands[1], True, learnable)), None, None)
         if kind == "implies":
             return self.implies(self.normal(operands[0], True, False), self.normal(operands[1], True, learnable), learnable)
-        learnable_operands = learnable and kind in ("and", "or", "at_least")
+        learnable_operands = learnable and kind in _MONOTONE
         parts = [self.normal(operand, True, learnable_operands) for operand in operands]
         if kind in ("and", "or"):
             if len(parts) == 1:
@@ -282,7 +282,8 @@ class Normaliser(Negation):
         return over_cases(aggregate, over, guards, body, node.site, node.p, node.scale)
 
 
-_DUALS = ("implies", "iff", "xor")
+_MONOTONE = ("and", "or", "forall", "exists", "at_least")
+_TWO_SIDED = ("implies", "iff", "xor")
 
 
 def _is_crisp(node: Node) -> bool:

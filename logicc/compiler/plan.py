@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -48,16 +49,17 @@ class Block:
         for used, op in last_use.items():
             if used not in live and used.number not in self.outputs:
                 ending.setdefault(op, []).append(used)
-        current, steps = set(live), []
+        current = set(live)
+        steps: list[tuple[Any, Any, int, tuple[int, ...]]] = []
         for op in self.ops:
             function, inputs = op.function, tuple([used.number for used in op.inputs])
             dead = tuple([used.number for used in ending.get(op, ())])
             if isinstance(function, Control):
                 steps.append((function.placed(op, frozenset(current)), None, op.number, dead))
-            elif op.once:
+            elif op.once and live:
                 steps.append((_Once(function, inputs, op.number), None, op.number, dead))
             else:
-                steps.append((function, inputs, op.number, dead))
+                steps.append((function, _getter(inputs), op.number, dead))
             current.add(op)
             current.difference_update(ending.get(op, ()))
         self.steps = tuple(steps)
@@ -66,12 +68,26 @@ class Block:
         frame.update(self.constants)
         observer = frame.get(TRACE)
         for function, inputs, result, dead in self.steps:
-            frame[result] = function(frame) if inputs is None else function(*[frame[i] for i in inputs])
+            if inputs is None:
+                frame[result] = function(frame)
+            elif type(inputs) is int:
+                frame[result] = function(frame[inputs])
+            else:
+                frame[result] = function(*inputs(frame))
             if observer is not None:
                 observer(self, result, frame)
             for number in dead:
                 del frame[number]
         return [frame[number] for number in self.outputs]
+
+
+def _getter(numbers: tuple[int, ...]) -> Any:
+    """What `Block.run` fetches a step's arguments with. On small inputs, that loop is much of the cost."""
+    return numbers[0] if len(numbers) == 1 else itemgetter(*numbers) if numbers else _nothing
+
+
+def _nothing(frame: Frame) -> tuple[Any, ...]:
+    return ()
 
 
 def _in_order(outputs: Iterable[Op], live: frozenset[Op]) -> list[Op]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -24,6 +24,7 @@ from logicc.compiler.scope import Environment, LengthMismatch
 from logicc.compiler.sharding import Shards
 from logicc.compiler.signature import Inputs, Mode
 from logicc.compiler.spaces import Spaces
+from logicc.compiler.subsumption import share_tables
 from logicc.compiler.terms import Usage
 from logicc.grounding.models import Model
 from logicc.tnorms.operators import Operators
@@ -69,7 +70,11 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
             entries = {name: entry for name, entry in zip(definition.names, signature) if entry}
             environment = definition.environment(models, first_slot, runners, entries, lenient)
             rules = definition.resolve(environment, facts.usage)
+            environment.symbols = {}  # a plan must not keep models alive
             goals.append(Goal(definition, environment, rules, definition.backend.operators()))
+        shared = iter(share_tables(tuple([rule.node for goal in goals for rule in goal.rules]), facts.usage))
+        for goal in goals:
+            goal.rules = [replace(rule, node=next(shared)) for rule in goal.rules]
         facts.count_atoms(rule.node for goal in goals for rule in goal.rules)
         # Ranks must take the same steps, so none may act on what it sees.
         peeks = mode.device.type == "cpu" and not mode.traced and not facts.shards

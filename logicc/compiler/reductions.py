@@ -31,17 +31,32 @@ def is_plain_sum(node: Fold) -> bool:
     return node.reducer is SUM and not node.weights and all(o.axes == node.axes for o in node.operands)
 
 
+def is_double_sum(node: t.Reduce) -> bool:
+    """A sum over cases of a sum over many operands, which is one operation."""
+    body = node.bodies[0]
+    if node.reducer is not SUM or node.mask is not None or not isinstance(body, Fold):
+        return False
+    return len(body.operands) > _MOST_PAIRS and is_plain_sum(body)
+
+
 class Reductions(Indexing):
     def reduce(self, reducer: Reducer, over: Axes, mask: Ref | None, bodies: Sequence[Ref], more: Any) -> Ref:
         order = self.order_for([*bodies, *([mask] if mask else [])], over)
         dims = tuple([order.index(axis) for axis in over])
         masked = mask and self.aligned(mask, order, repack=True)
         parameters = [self.value(parameter).op for parameter in more]
-        op = self.emit(reducer, dims, masked, *[self.filled(body, order) for body in bodies], *parameters)
+        if reducer is SUM and mask is None:
+            total = self.filled(bodies[0], order)
+            op = self.emit(torch.sum, total) if len(dims) == len(order) else self.emit(torch.sum, total, dims)
+        else:
+            op = self.emit(reducer, dims, masked, *[self.filled(body, order) for body in bodies], *parameters)
         return Ref(op, tuple([axis for axis in order if axis not in over]))
 
     def reduce_all(self, nodes: Sequence[t.Reduce]) -> Ref:
         first = nodes[0]
+        if len(nodes) == 1 and is_double_sum(first):
+            bank = self.rows(first.bodies[0].children, any_order=True)
+            return self.reduce(SUM, (*first.over, member_axis(bank)), None, [bank], ())
         bodies = [self.column([node.bodies[side] for node in nodes]) for side in range(len(first.bodies))]
         return self.reduce(first.reducer, first.over, first.mask and self.value(first.mask), bodies, first.parameters)
 

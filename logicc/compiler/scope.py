@@ -151,11 +151,11 @@ class Scope:
     def individuals(self, name: str, entry: Any, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
         """A variable over the rows of a binding, which all have one length."""
         axes: list[Axis] = []
-        few = entry[0] == "tensor" and entry[5]
+        rank = SHORT + entry[5] if entry[0] == "tensor" else LONG
 
         def axis_for(source: Node) -> Axis:
             if not axes:
-                axes.append(make_axis(size_of(source, 0), SHORT if few else LONG))
+                axes.append(make_axis(size_of(source, 0), rank))
             if axes[0].size is not size_of(source, 0) and not self.environment.lenient:
                 raise LengthMismatch(self.site(expr), (name,), (axes[0], size_of(source, 0)))
             return axes[0]

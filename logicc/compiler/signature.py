@@ -14,9 +14,8 @@ from logicc.grounding.constant import rows_of, to_tensor
 from logicc.logic.quantifiers import read_values, types_of
 from logicc.logic.symbols import Individuals
 from logicc.logic.tree import Expr, Held, normal_name
-from logicc.tnorms.numerics import is_traced
 
-_FEW = 16
+_FEW, _MANY = 16, 2048
 _CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -30,7 +29,7 @@ class Mode(NamedTuple):
 class Inputs:
     """Collects a call's values, and describes each as a tuple of plain data:
 
-    ("tensor", slot, rank, dtype, slot of the first tensor that is as long, few rows, last axis is 1)
+    ("tensor", slot, rank, dtype, slot of the first tensor that is as long, 0, 1 or 2 for few to many rows, last axis is 1)
     ("number", slot, type), ("value", value), ("range", range), ("listed", values, types),
     ("bundle", container type, keys, entries), ("constant", entry), ("variable", entry)
     """
@@ -38,7 +37,7 @@ class Inputs:
     def __init__(self, first: Iterable[Any] = ()) -> None:
         self.values: list[Any] = list(first)
         self.compiling = torch.compiler.is_compiling()
-        self.traced = is_traced()
+        self.traced = self.compiling or torch._C._are_functorch_transforms_active()
         self.device = _CPU
         self.dtype = torch.float32
         self.entries: dict[int, tuple[Any, ...]] = {}
@@ -97,10 +96,10 @@ class Inputs:
                 self.traced = True
             if shape:
                 first = self.lengths.setdefault(shape[0] if length is None else length, slot)
-                few = length is None and shape[0] < _FEW
+                few = 1 if length else 0 if shape[0] < _FEW else 1 if shape[0] < _MANY else 2
                 entry = "tensor", slot, len(shape), tensor.dtype, first, few, len(shape) > 1 and shape[-1] == 1
             else:
-                entry = "tensor", slot, 0, tensor.dtype, slot, False, False
+                entry = "tensor", slot, 0, tensor.dtype, slot, 1, False
             self.entries[id(tensor)] = entry
         return entry
 
@@ -117,7 +116,7 @@ class Inputs:
                 first = entry[1]
         if rank > 1 and tensor.shape[-1] == 1:
             narrow = True
-        self.entries[slot] = "tensor", slot, rank, tensor.dtype, first, False, narrow
+        self.entries[slot] = "tensor", slot, rank, tensor.dtype, first, 1, narrow
         return self.entries[slot]
 
     def note(self, tensor: Tensor) -> int:

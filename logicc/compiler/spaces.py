@@ -28,7 +28,7 @@ _MANY_LITERALS = 8
 
 
 def not_tiny(*truths: Tensor) -> bool:
-    return all(truth.numel() == 0 or truth.detach().min().item() > numerics.TINY for truth in truths)
+    return all(numerics.least(truth) > numerics.TINY for truth in truths)
 
 
 def _log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
@@ -215,10 +215,32 @@ class Spaces(Classical):
             return self.log(node, mask)
         if isinstance(node, Logarithm) or not self.peeks and self.of_logits(node):
             return t.each(numerics.floored, self.log(node, mask))
-        truth = self.truth(node, mask)
-        if self.peeks:
+        if not self.peeks:
+            return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))
+
+        def from_truth() -> Node:
+            truth = self.truth(node, mask)
             return t.Rescue(not_tiny, (t.each(torch.log, truth), truth), lambda: self.careful.gain(node, mask))
-        return t.each(numerics.best_log, truth, self.log(node, mask))
+
+        factors = [factor for side in _parts(node) for factor in _factors(side)] if isinstance(node, Ratio) else []
+        if factors and all(isinstance(factor, Literal) and factor.axes < node.axes for factor in factors):
+            # Logarithms of the small tables spare a division and a logarithm in each of the many cases.
+            fast = t.each(numerics.log_ratio, *[self.log(side, mask) for side in _parts(node)])
+            return t.Rescue(not_tiny, (fast, *[self.truth(factor, mask) for factor in factors]), from_truth)
+        return from_truth()
+
+    @remembered
+    def has_cheap_cost(self, node: Node) -> bool:
+        if isinstance(node, Gate | Quant) and node.operator.adds == "log":
+            return all(self.has_cheap_cost(part) for part in _parts(node))
+        return self.peeks and isinstance(node, Ratio) and self.has_cheap_log(node)
+
+    @remembered
+    def cost(self, node: Node, mask: Mask) -> Node:
+        """The log loss itself, where `has_cheap_cost` says that it needs no change of sign."""
+        if isinstance(node, Gate | Quant):
+            return self.joined(node, SUM, ("cost",), mask)
+        return t.each(numerics.ratio_loss, *[self.log(side, mask) for side in _parts(node)])
 
     @remembered
     def deficit(self, node: Node, mask: Mask) -> Node:
@@ -226,6 +248,10 @@ class Spaces(Classical):
         if isinstance(node, Gate | Quant) and node.operator.adds == "linear":
             return self.joined(node, SUM, ("deficit",), mask)
         return self.falsity(node, mask)
+
+
+def _factors(node: Node) -> tuple[Node, ...]:
+    return node.operands if isinstance(node, Gate) and node.operator is ops.PRODUCT else (node,)
 
 
 def _parts(node: Node) -> tuple[Node, ...]:

@@ -12,7 +12,7 @@ from logicc.compiler.nodes import NO_AXES, Node, Site, axes_of, substitute
 from logicc.tnorms.operators import Reducer
 
 # The order of axes in memory. Long axes come last, where loops are fastest.
-MEMBERS, SHORT, LONG, BATCH = range(4)
+TILE, MEMBERS, SHORT, LONG, HUGE, BATCH = range(6)
 
 
 class Const(Node):

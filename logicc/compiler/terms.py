@@ -31,6 +31,7 @@ class Usage:
     """What resolving learns about a whole plan."""
 
     calls: dict[Node, set[Any]] = field(default_factory=dict)  # the ways in which each table is read
+    whole_calls: set[Node] = field(default_factory=set)  # those whose whole table is needed, and is small
     domains: set[Node] = field(default_factory=set)  # the tensors that quantifiers walk
 
 
@@ -45,7 +46,7 @@ def in_range(index: Node, limit: Node) -> list[Node]:
 class Terms(Scope):
     def __init__(self, environment: Environment, rule: Expr, usage: Usage) -> None:
         super().__init__(environment, rule)
-        self.uses, self.domains = usage.calls, usage.domains
+        self.uses, self.domains, self.whole_calls = usage.calls, usage.domains, usage.whole_calls
         self.bindings: list[Binding] = []
         self.witnesses: dict[Node, list[tuple[bool, Node]]] = {}  # for a pending size: (exact, a size)
         self.guarded = False
@@ -255,6 +256,8 @@ class Terms(Scope):
             layout = self.layout((tuple, None, inputs), at, leaves)
             call, indices = make_call(symbol.runner, layout, substitute(tuple(leaves), _constants(at)))
             self.uses.setdefault(call, set()).add((tuple(indices), self.place))
+            if not self.guarded and (len(indices) == 1 or all(getattr(i, "rank", 0) < t.HUGE for i in indices)):
+                self.whole_calls.add(call)
             outputs.append(t.Output(call, symbol.reader, selectors, classes, site))
         for count in reversed(counts):
             outputs = [t.Stack(tuple(outputs[i : i + count]), site) for i in range(0, len(outputs), count)]
@@ -283,11 +286,12 @@ def make_call(runner: Node, layout: Any, leaves: tuple[Node, ...]) -> tuple[t.Ca
     for node in list(walk(leaves, lambda node: bool(node.axes))):
         # P(x[t]) and P(x[t + 1]) are one call on all of x, read in two places.
         if isinstance(node, t.Clamped) and isinstance(shifted := node.operands[0], t.Offset):
-            axis = Axis(node.operands[1], ("shifted", node.serial), t.LONG)
+            axis = Axis(node.operands[1], ("shifted", node.serial), shifted.base.rank)
             unshifted = substitute(leaves, {node: axis})
             if not any(shifted.base in leaf.axes for leaf in unshifted):
                 leaves, index_of[axis] = unshifted, node
     axes = [node for node in walk(leaves, lambda node: bool(node.axes)) if isinstance(node, Axis)]
+    axes.sort(key=lambda axis: axis.rank > t.SHORT)
     dims = t.canonical(axes)
     call = t.Call(runner, dims, layout, substitute(leaves, dict(zip(axes, dims))))
     return call, [index_of.get(axis, axis) for axis in axes]

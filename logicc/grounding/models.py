@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -53,7 +54,8 @@ class Model(nn.Module):
 
     def identity(self) -> tuple[int, int]:
         """Equal for predicates that share a callable. Each `net.method` is a new object."""
-        return id(getattr(self.model, "__self__", None)), id(getattr(self.model, "__func__", self.model))
+        model = self._modules["model"] if "model" in self._modules else self.model
+        return (id(model.__self__), id(model.__func__)) if type(model) is MethodType else (0, id(model))
 
     def form(self) -> tuple[Any, ...]:
         """All that a plan depends on."""
@@ -65,11 +67,12 @@ class Model(nn.Module):
 
     def run(self, *inputs: Any) -> Any:
         """One forward pass, which stops short of an activation that the model is known to end in."""
+        model: Any = self._modules["model"] if "model" in self._modules else self.model  # skips a slow __getattr__
         if self.own_activation:
-            return layers.scores(self.model, *inputs)
+            return layers.scores(model, *inputs)
         if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self.keywords >= inputs[0].keys():
-            return self.model(**inputs[0])
-        return self.model(*inputs)
+            return model(**inputs[0])
+        return model(*inputs)
 
     def head(self, result: Any) -> Any:
         if callable(self.output):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from logicc.errors import LogicError, suggestion
 from logicc.logic.printer import name_as_text, to_latex
-from logicc.logic.tree import Expr, Name
+from logicc.logic.tree import Expr, Name, services
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,19 @@ class Rule:
 
 @dataclass(frozen=True)
 class RuleSet:
-    """Rules in order. Index it by position or by name."""
+    """Rules in order, made from rules or from a list or dict of formulas. Index it by position or by name."""
 
     rules: tuple[Rule, ...]
+
+    def __init__(self, rules: Any) -> None:
+        plain = type(rules) is tuple and all(type(rule) is Rule for rule in rules)
+        made = rules if plain else services["as_rules"](rules)
+        object.__setattr__(self, "rules", (Rule("rule_1", made),) if isinstance(made, Expr) else tuple(made))
+
+    @property
+    def value(self) -> Any:
+        """The satisfaction of grounded rules as one knowledge base, in `mode="ltn"`."""
+        return services["satisfaction"](self)
 
     @staticmethod
     def of(entries: Iterable[tuple[str | None, float | None, Expr]]) -> RuleSet:

@@ -12,11 +12,13 @@ from logicc.budgets import MAX_TEXT
 from logicc.errors import LimitError, LogicError, ParseError, Place, parse_error
 from logicc.logic.parser import checked_text, parse
 from logicc.logic.rules import Rule, RuleSet
-from logicc.logic.tree import Expr, Name, Not, Or, as_formula, is_sympy, is_tensor, normal_name
+from logicc.logic.tree import Expr, Name, Not, Or, as_formula, is_sympy, is_tensor, normal_name, services
 
 
 def as_rules(source: Any) -> Expr | RuleSet:
     """One formula or a rule set, from text, a tree, SymPy, a list or a dict."""
+    if isinstance(source, Expr):
+        return as_formula(source)
     if isinstance(source, RuleSet):
         return source
     if isinstance(source, str):
@@ -25,7 +27,7 @@ def as_rules(source: Any) -> Expr | RuleSet:
         return RuleSet((source,))
     if isinstance(source, os.PathLike):
         raise LogicError("A path is not a formula. Use read_rules(path) or read_dimacs(path).")
-    if isinstance(source, Expr) or is_sympy(source) or is_tensor(source) or not isinstance(source, Iterable):
+    if is_sympy(source) or is_tensor(source) or not isinstance(source, Iterable):
         return as_formula(source)
     entries: list[tuple[str | None, float | None, Expr]] = []
     for key, member in source.items() if isinstance(source, Mapping) else ((None, m) for m in source):
@@ -109,3 +111,6 @@ def parse_dimacs(text: str, names: Sequence[str] | None = None) -> RuleSet:
         message = f"The header declares {clause_count} clauses, but there are {len(clauses)}."
         raise parse_error(f"{message} Check that the file is whole, and that each ends with 0.", header)
     return RuleSet.of((f"clause_{i}", None, clause) for i, clause in enumerate(clauses, 1))
+
+
+services["as_rules"] = as_rules

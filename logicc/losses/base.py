@@ -63,12 +63,14 @@ class Rules(Planned):
 
     def _part(self, inputs: Inputs, request: Request, positional: Any, keywords: Any) -> tuple[Any, ...]:
         """Add this module's values to `inputs`, and give its part of the plan's key."""
-        definition, symbols = self._definition, self._modules["symbols"]
-        assert isinstance(symbols, Storage)
+        definition = self._definition
+        symbols: Any = self._modules["symbols"]
         first_slot = len(inputs.values)
         inputs.values.extend(symbols._modules.values())
         stored = symbols.data() if symbols.templates else {}
-        return request, first_slot, definition.signature(inputs, stored, definition.accepted(positional, keywords))
+        if positional or not keywords.keys() <= definition.open:
+            keywords = definition.accepted(positional, keywords)
+        return request, first_slot, definition.signature(inputs, stored, keywords)
 
     def _run(self, request: Request, positional: Any, keywords: Any, *extra: Any) -> Any:
         """The `extra` values come first among the plan's inputs."""

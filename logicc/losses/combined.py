@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from logicc.compiler import tensors as t
 from logicc.compiler.nodes import Node
 from logicc.compiler.planner import Member
+from logicc.compiler.scope import ONE_INPUT
 from logicc.compiler.signature import Inputs
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.storage import state_key
@@ -19,6 +20,14 @@ from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
 from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
+from logicc.tnorms.operators import SUM
+
+
+_OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
+
+
+def _summed(losses: Sequence[Node]) -> Node:
+    return t.fold(SUM, losses)
 
 
 def _stacked(losses: Sequence[Node]) -> Node:
@@ -34,7 +43,10 @@ class _ByName(nn.Module):
 
     def __getitem__(self, name: str) -> Any:
         key = state_key(name)
-        return next(table for table in (self._modules, self._parameters, self._buffers, self._numbers) if key in table)[key]
+        for table in (self._numbers, self._modules, self._parameters):
+            if key in table:
+                return table[key]
+        return self._buffers[key]
 
     def __setitem__(self, name: str, value: Any) -> None:
         key = state_key(name)
@@ -79,49 +91,50 @@ class CombinedLoss(Planned):
     def _members(self) -> list[Member]:
         return [member for name in self.names for member in self.losses[name]._members()]
 
-    def _key(self, inputs: Inputs, bindings: Mapping[str, Any], **options: Any) -> tuple[Any, ...]:
-        if not isinstance(bindings, Mapping):
-            raise LogicError(f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}.")
+    def _key(self, inputs: Inputs, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Any:
+        if not options.keys() <= _OPTIONS or not isinstance(bindings, dict | Mapping):
+            raise LogicError(
+                f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. The options are {sorted(_OPTIONS)}."
+            )
         self._check_names(bindings, "bindings")
         parts = []
-        for name, loss in zip(self.names, self.losses._modules.values()):
-            assert isinstance(loss, LogicLoss)
-            given, positional = bindings.get(name, {}), ()
-            if loss._definition.positional and name in bindings:
-                if not isinstance(given, Mapping) or loss._definition.positional == "<input>" and given.keys() - _OPTIONS:
-                    given, positional = {}, (given,)  # type: ignore[assignment]
-            elif not isinstance(given, Mapping):
+        members: Any = self._modules["losses"]
+        for name, loss in zip(self.names, members._modules.values()):
+            given, own = bindings.get(name, {}), options
+            positional: tuple[Any, ...] = ()
+            if name in bindings and _is_positional(loss._definition.positional, given):
+                given, positional = {}, (given,)
+            elif not isinstance(given, dict | Mapping):
                 raise LogicError(f"The bindings of {name} must be a dict, as in {{{name!r}: {{'X': x}}}}.")
-            own = options
             if not _OPTIONS.isdisjoint(given):
                 own = {**options, **{key: value for key, value in given.items() if key in _OPTIONS}}
                 given = {key: value for key, value in given.items() if key not in _OPTIONS}
-            quantify, reduction = own.get("quantify", "forall"), own.get("reduction")
-            if reduction == "none" or (quantify, reduction) == ("none", None):
+            if own and (own.get("reduction") or own.get("quantify")) == "none":
                 raise LogicError('CombinedLoss adds up scalars. Use reduction="mean" or "sum".')
-            parts.append(loss._loss_part(inputs, objectives.loss, positional, given, quantify, reduction, own.get("post_processing")))
-        return (inputs.mode(), _stacked, *parts)
+            parts.append(loss._loss_part(inputs, objectives.loss, positional, given, **own))
+        return (inputs.mode(), join, *parts)
+
+    def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
+        inputs = Inputs()
+        return self._planner.run(self, self._key(inputs, join, bindings, options), inputs)
 
     def per_loss(self, bindings: Mapping[str, Any], **options: Any) -> dict[str, Tensor]:
         """Each member's own unweighted loss, by name."""
-        return dict(zip(self.names, self._losses(bindings, options)))
-
-    def _losses(self, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
-        for option in options:
-            if option not in _OPTIONS:
-                raise LogicError(f"{option} is not an option. Pass bindings by loss, as in {{name: {{'X': x}}}}.")
-        inputs = Inputs()
-        return self._planner.run(self, self._key(inputs, bindings, **options), inputs)
+        return dict(zip(self.names, self._run(_stacked, bindings, options)))
 
     def loss(self, bindings: Mapping[str, Any], **options: Any) -> Tensor:
         """`bindings` has each loss's own, by name. Options such as `reduction` apply to all, or stand among them."""
-        losses = self._losses(bindings, options)
-        weights = [self.weights[name] for name in self.names]
-        if all(isinstance(weight, float) for weight in weights):
-            scale = 1 / (sum(weights) or 1) if self.normalize else 1
-            if all(weight == weights[0] for weight in weights):
-                return losses.sum() * (weights[0] * scale)
-            return (losses * torch.tensor(weights, dtype=losses.dtype).to(losses.device, non_blocking=True)).sum() * scale
+        by_name: Any = self._modules["weights"]
+        numbers = list(by_name._numbers.values())
+        if len(numbers) == len(self.names):
+            divisor = (sum(numbers) or 1) if self.normalize else 1
+            if min(numbers) == max(numbers):
+                total = self._run(_summed, bindings, options)
+                return total if numbers[0] == divisor else total * (numbers[0] / divisor)
+            losses = self._run(_stacked, bindings, options)
+            shares = torch.tensor([by_name[name] / divisor for name in self.names], dtype=losses.dtype)
+            return (losses * shares.to(losses.device, non_blocking=True)).sum()
+        losses, weights = self._run(_stacked, bindings, options), [by_name[name] for name in self.names]
         acting = torch.stack([_acting(weight, losses) for weight in weights])
         total = (acting * losses).sum()
         if self.normalize:
@@ -133,10 +146,12 @@ class CombinedLoss(Planned):
     def explain(self, bindings: Mapping[str, Any] | None = None) -> Explanation:
         """Print the joint plan, and return that text. With bindings, it runs once and shows the sizes too."""
         inputs = Inputs()
-        return explain(self, self._key(inputs, bindings or {}), inputs, bindings is not None)
+        return explain(self, self._key(inputs, _stacked, bindings or {}, {}), inputs, bindings is not None)
 
 
-_OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
+def _is_positional(name: Any, given: Any) -> bool:
+    """Whether a member in the one-Predicate form was given its input, which for a model may be a dict."""
+    return bool(name) and (not isinstance(given, Mapping) or name == ONE_INPUT)
 
 
 def _acting(weight: Any, like: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logicc.compiler import calls
 from logicc.compiler import tensors as t
 from logicc.compiler.formulas import Quantifier
 from logicc.compiler.nodes import walk
@@ -63,7 +62,7 @@ def _name(op: Op) -> str:
     if op.note and isinstance(op.note[0], t.Map) and isinstance(op.note[0].operands[0], t.Const):
         function = op.note[0].operands[0].value  # a user's connective
     name = getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__)
-    return "call model" if function in (calls.call, calls.call_plain) else name.strip("_").replace("_", " ")
+    return "call model" if op.once and name in ("call", "run") else name.strip("_").replace("_", " ")
 
 
 def _axis_names(plan: Any) -> dict[Any, str]:

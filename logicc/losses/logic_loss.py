@@ -41,10 +41,9 @@ class LogicLoss(ExactQueries, Reporting):
 
     def _loss_part(
         self, inputs: Inputs, objective: Any, positional: Any, bindings: Any,
-        quantify: str = "forall", reduction: str | None = None, post: PostProcessing = None,
+        quantify: str = "forall", reduction: str | None = None, post_processing: PostProcessing = None,
     ) -> tuple[Any, ...]:  # fmt: skip
-        if post is None:
-            post = self.post_processing
+        post = self.post_processing if post_processing is None else post_processing
         if quantify != "forall" or reduction is not None or post is not None:
             one_of("quantify", quantify, _QUANTIFY)
             one_of("reduction", reduction, _REDUCTIONS)

@@ -44,10 +44,12 @@ class _Objective:
 
     def losses(self, truths: Sequence[Node], weights: Sequence[float], post: Any) -> Node:
         """The weighted sum of the losses."""
+        spaces = self.spaces
+        if post == "log" and not all(spaces.has_cheap_cost(truth) for truth in truths):
+            return t.each(torch.neg, _weighted([spaces.gain(truth, None) for truth in truths], weights))
         if post in _ADDING:
-            view = self.spaces.gain if post == "log" else self.spaces.deficit
-            total = _weighted([view(truth, None) for truth in truths], weights)
-            return t.each(torch.neg, total) if post == "log" else total
+            view = spaces.cost if post == "log" else spaces.deficit
+            return _weighted([view(truth, None) for truth in truths], weights)
         return _weighted([t.each(operator.call, post, self.spaces.truth(truth, None)) for truth in truths], weights)
 
     def summed(self, post: Any, mean: bool) -> Node:

@@ -17,6 +17,7 @@ Dims = tuple[int, ...]
 LOG_ZERO = -1e20  # finite, so that differences and gradients never become NaN
 LOG_FLOOR = -100.0  # what a truth of exactly 0 counts as in a loss, as in BCELoss
 TINY = 1e-18  # the gradient of b / a divides by its square, which float32 must hold
+_SHORT_NORM = 2**15  # a norm is fewer operations than a mean, but over more entries it is less precise
 _LINEAR_BELOW = -40.0  # a disjunction of truths under exp(-40) is their sum, to full precision
 
 
@@ -25,13 +26,17 @@ def can_peek(tensor: Tensor) -> bool:
     return tensor.is_cpu and not is_traced() and type(tensor) is Tensor
 
 
+def least(tensor: Tensor) -> float:
+    return (tensor.data.min() if tensor.dim() else tensor).item() if tensor.numel() else math.inf
+
+
 def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 def without_autocast(function: Callable[..., Tensor], first: Any, *rest: Any) -> Tensor:
     """Call a matrix product in full precision."""
-    device = rest[0].device.type
+    device = "cpu" if rest[0].is_cpu else rest[0].device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return function(first, *rest)
@@ -48,7 +53,7 @@ def leading(values: Tensor, dims: Dims) -> Tensor:
 
 
 def complement(truth: Tensor) -> Tensor:
-    return 1 - truth
+    return torch.rsub(truth, 1)
 
 
 def safe_log(truth: Tensor) -> Tensor:
@@ -111,7 +116,13 @@ def in_logs(disjunction: Callable[[Tensor, Dims], Tensor]) -> Callable[[Tensor, 
 
 def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
     """mean(v^p)^(1/p), which is 0 over no cases."""
-    count: Any = max(math.prod([values.shape[dim] for dim in dims]), 1)
+    count: Any = 1
+    for dim in dims:
+        count *= values.shape[dim]
+    if weights is None and p == 2 and 0 < count <= _SHORT_NORM and can_peek(values):
+        norm = torch.linalg.vector_norm(values, 2, dims)
+        if least(norm) > 1e-9:
+            return norm / math.sqrt(count)
     if weights is not None:
         values = torch.where(weights if weights.dtype == torch.bool else weights > 0, values, 0)
         count = weights.expand(values.shape).sum(dims)
@@ -127,7 +138,7 @@ def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> 
         return values.sum(dims)
     if p == 1:
         return mean_power(values)
-    if can_peek(values) and (mean := mean_power(values)).min().item() > TINY:
+    if can_peek(values) and least(mean := mean_power(values)) > TINY:
         return mean ** (1 / p)
     top = values.detach().amax(dims, keepdim=True)
     zero = (top < TINY).to(values.dtype)  # shifted to 1, where the root has a gradient
@@ -150,6 +161,10 @@ def ratio(a: Tensor, b: Tensor) -> Tensor:
 
 def log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
     return torch.nn.functional.hardtanh(log_b - log_a, -math.inf, 0.0)
+
+
+def ratio_loss(log_a: Tensor, log_b: Tensor) -> Tensor:
+    return (log_a - log_b).relu()
 
 
 def best_ratio(a: Tensor, b: Tensor, log_b: Tensor, log_result: Tensor) -> Tensor:

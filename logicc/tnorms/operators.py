@@ -49,6 +49,14 @@ def _repeated_log_any(log: Tensor, times: Any) -> Tensor:
     return _repeated_any((log - log.detach() + level).exp(), times).log() + (log.detach() - level)
 
 
+def _what_is_left(total: Tensor) -> Tensor:
+    return torch.threshold(1 - total, -1e-30, 0)  # as clamp(min=0), whose backward pass is several times slower
+
+
+def _at_most_one(total: Tensor) -> Tensor:
+    return torch.nn.functional.hardtanh(total)
+
+
 def _bounded_sum(values: Tensor, dims: Dims) -> Tensor:
     return values.sum(dims).clamp(max=1)
 
@@ -111,8 +119,8 @@ MIN, MAX = duals(
     Operator("max", _MAX, replace(_MAX, identity=LOG_ZERO), associative=True),
 )
 BOUNDED_AND, BOUNDED_OR = duals(
-    Operator("Łukasiewicz and", OfSum(lambda s: (1 - s).clamp(min=0), True), associative=True, adds="linear"),
-    Operator("Łukasiewicz or", OfSum(lambda s: s.clamp(max=1)), _LOG_BOUNDED_SUM, associative=True),
+    Operator("Łukasiewicz and", OfSum(_what_is_left, True), associative=True, adds="linear"),
+    Operator("Łukasiewicz or", OfSum(_at_most_one), _LOG_BOUNDED_SUM, associative=True),
 )
 MEAN_ERROR, MEAN_POWER = duals(Operator("p-mean error", None), Operator("p-mean", POWER_MEAN, _LOG_POWER_MEAN))
 MEAN = replace(MEAN_POWER, name="mean")
