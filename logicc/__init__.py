@@ -3,7 +3,7 @@
 from logicc import grounded as _grounded  # noqa: F401  (gives trees their `.value`)
 from logicc.api import compile_logic, logic_to_loss
 from logicc.budgets import limits
-from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, TNormCompiler
+from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, SemanticLossCompiler, TNormCompiler
 from logicc.errors import ConflictError, LimitError, LogicError, ParseError
 from logicc.grounding import Constant, Function, Predicate
 from logicc.logic import *  # noqa: F403
@@ -19,7 +19,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "Function", "LimitError",
     "LinearThresholdUnitCompiler", "LogicCompiler", "LogicError", "LogicLoss", "Multiplier", "ParseError",
-    "Predicate", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
+    "Predicate", "SemanticLossCompiler", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
 ]  # fmt: skip
 __all__ += _language
 __all__ += _back_ends

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from logicc.compiler.definition import Backend
-from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, TNormCompiler
+from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, SemanticLossCompiler, TNormCompiler
 from logicc.errors import LogicError, one_of
 from logicc.losses.expression import CompiledExpression
 from logicc.losses.logic_loss import LogicLoss, PostProcessing
@@ -36,7 +36,7 @@ def _compiler(mode: Any, tnorm: Any, alpha: float | None) -> LogicCompiler:
         return (TNormCompiler if mode == "tnorm" else RealLogicCompiler)(tnorm)
     if tnorm is not None:
         raise LogicError('This mode has no use for a t-norm. Leave tnorm out, or use mode="tnorm".')
-    return mode
+    return SemanticLossCompiler() if mode == "semantic" else mode
 
 
 def compile_logic(

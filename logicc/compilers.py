@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from logicc.compiler.definition import Backend, Definition
 from logicc.compiler.scope import ONE_PREDICATE
 from logicc.errors import LogicError, one_of
+from logicc.exact.probability import joint_probability
 from logicc.grounding.abstraction import Abstraction
 from logicc.grounding.models import Model, Predicate
 from logicc.grounding.storage import Storage
@@ -21,7 +22,7 @@ from logicc.losses.base import split_data
 from logicc.losses.expression import CompiledExpression
 from logicc.tnorms.aggregators import Aggregator
 from logicc.tnorms.base import Connectives, TNorm
-from logicc.tnorms.families import IMPLICATIONS, TNORMS
+from logicc.tnorms.families import IMPLICATIONS, TNORMS, SProductTNorm
 from logicc.tnorms.operators import Operators
 from logicc.tnorms.threshold import ThresholdUnits
 
@@ -95,6 +96,18 @@ class TNormCompiler(LogicCompiler):
 
 class LinearThresholdUnitCompiler(ThresholdUnits, LogicCompiler):
     """And, or and implies as σ(α · margin), or with `mode="hard"` as steps."""
+
+
+class SemanticLossCompiler(SProductTNorm, LogicCompiler):
+    """The exact probability that the rules hold. Rows are independent, so they join as in the product."""
+
+    def _built_in(self) -> Operators:
+        return replace(super()._built_in(), name="semantic", exact=joint_probability)
+
+    def _backend(self, backend: Backend) -> Backend:
+        if backend.forall or backend.exists or backend.implication:
+            raise LogicError('mode="semantic" is exact, so it takes no aggregator and no implication. Leave them out.')
+        return backend
 
 
 def _meanings(predicates: Any) -> tuple[dict[str, Model], dict[str, Any]]:

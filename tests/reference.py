@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import mpmath
 import numpy
@@ -105,12 +105,12 @@ class Logic:
 
 @dataclass
 class World:
-    """One row: truth tables and their classical readings by name, integers, and the sizes of variables."""
+    """One row: truth tables and their classical readings by name, and the length of their axes."""
 
     truths: dict
     crisp: dict
-    numbers: dict = field(default_factory=dict)
     size: int = 3
+    guards: "World | None" = None  # where guards are read, if not here
 
 
 def term(expr, scope):
@@ -150,7 +150,7 @@ def cases(expr, world, scope):
             domains.append(range(*[term(c, scope) for c in domain.children]) if is_range else domain.label[0])
     for values in itertools.product(*domains):
         inner = {**scope, **dict(zip(names, values))}
-        if not left_out(expr, set(names), world, inner) and (expr.where is None or holds(expr.where, world, inner)):
+        if not left_out(expr, set(names), world, inner) and (expr.where is None or holds(expr.where, world.guards or world, inner)):
             yield inner
 
 

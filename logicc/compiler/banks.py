@@ -56,7 +56,7 @@ def taken(bank: Tensor, rows: Tensor) -> Tensor:
 
 
 def incidence(entries: Any, shape: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    rows, columns, weights = (torch.tensor(part, dtype=kind) for part, kind in zip(entries, (None, None, dtype)))
+    rows, columns, weights = (torch.tensor(part, dtype=kind) for part, kind in zip(entries, (torch.long, torch.long, dtype)))
     return torch.zeros(shape, dtype=dtype).index_put((rows, columns), weights, accumulate=True).to(device)
 
 

@@ -90,10 +90,6 @@ def _must_split(model: Any, device: torch.device, rows: int) -> bool:
     return rows > memory_budget(device) and model.may_split()
 
 
-def _together(*keys: Any) -> tuple[Any, ...]:
-    return keys
-
-
 @cache
 def _locator(reducer: Reducer) -> Reducer:
     def over(values: Tensor, dims: Dims, mask: Tensor | None) -> Tensor:
@@ -156,7 +152,7 @@ class Cases(Leaves):
                     return t.Reduce(job.reducer, (axis,), None, (inner,), ())
             return self.in_tiles(job, axis, step, moved)
 
-        return t.Choose(t.size(_together, choice, *splits), branch, job.axes)
+        return t.Choose(t.size(kernels.together, choice, *splits), branch, job.axes)
 
     def private_calls(self, job: Job) -> list[Any]:
         """Calls over crossed variables that nothing else reads, so that they need not be made whole."""

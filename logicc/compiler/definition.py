@@ -78,7 +78,7 @@ class Definition:
         self.classes = frozenset(environment.classes_used)
         closed = constants | {name for name, model in models.items() if model.inputs}
         self.open = frozenset(self.names) - closed
-        self.closed = closed & {n.label for rule in self.rules for n in rule.formula.walk() if n.kind == "name"}
+        self.closed = closed
         for name in self.open.intersection(OPTIONS):
             raise LogicError(f"{name} is an option of the call, so it cannot be a name in a formula. Rename it.")
         for name in set(sharded).difference(self.names):
@@ -94,7 +94,7 @@ class Definition:
         return Environment(symbols, {**self.fixed, **entries}, self.constants, lenient)
 
     def resolve(self, environment: Environment, usage: Usage) -> list[Resolved]:
-        return [Resolver(environment, rule.formula, usage).resolve(self.as_term) for rule in self.rules]
+        return [Resolver(environment, rule.formula, usage).resolve(rule, self.as_term) for rule in self.rules]
 
     def accepted(self, positional: tuple[Any, ...], keywords: Mapping[str, Any]) -> Mapping[str, Any]:
         """A call's bindings by name, without the tensors that no rule uses."""
@@ -115,7 +115,7 @@ class Definition:
             return True
         if name in self.classes:
             raise LogicError(f"{name} is a class in these rules, so it cannot be bound. Remove or rename the keyword.")
-        if name in self.closed:
+        if name in self.closed and any(n.kind == "name" and n.label == name for r in self.rules for n in r.formula.walk()):
             raise LogicError(f"{name} has its meaning from `predicates`. To bind it at the call, remove it there.")
         if name in OPTIONS or not holds_tensors(value):
             known = [*[n for n in self.names if n in self.open and n != self.positional], *set(OPTIONS) - {name}]

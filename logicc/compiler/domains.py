@@ -94,7 +94,7 @@ class Domains(Terms):
             return axis, [self.listed(column, axis, binder) for column in columns], True
         row = self.individuals(domain.label, entry, domain, self.new_axis)
         assert row.axis is not None
-        self.domains.update(t.as_select(part.node).source for part in (row.bundle[2] if row.bundle else [row]))
+        self.usage.domains.update(t.as_select(part.node).source for part in (row.bundle[2] if row.bundle else [row]))
         return row.axis, self.unpacked(row, binder), False
 
     def over_term(self, domain: Expr, binder: Binder) -> tuple[Axis, list[Term]]:

@@ -15,6 +15,7 @@ class Atom(Node):
     source: Node
     indices: tuple[Node, ...]
     reading: str  # "crisp", "probability", "exclusive", or an activation
+    label: tuple[str, ...]  # the predicate and its free inputs: two names for one tensor are still two atoms
     guarded: bool  # under a `where`, so its source may hold anything outside the kept cases
     site: Site
 

@@ -47,6 +47,10 @@ def as_tensor(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.full((), number, device=device, dtype=dtype if isinstance(number, float) else None)
 
 
+def together(*values: Any) -> tuple[Any, ...]:
+    return values
+
+
 def positions(length: int, start: int, device: torch.device) -> Tensor:
     return torch.arange(start, start + length, device=device)
 

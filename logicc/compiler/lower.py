@@ -54,6 +54,11 @@ class Plan:
         return results
 
 
+def sizes_in(nodes: Sequence[Node]) -> list[Node]:
+    """All that fixed nodes depend on."""
+    return [node for node in walk(nodes, lambda node: not isinstance(node, t.Size)) if isinstance(node, t.Size)]
+
+
 class BySizes:
     """A value that depends on sizes alone: computed on the host, once for each set of them."""
 
@@ -75,12 +80,12 @@ class BySizes:
         return result
 
 
+class NeedsBindings(LogicError):
+    """A plan that was built without bindings has come to a step that needs them."""
+
+
 def _missing(name: str) -> None:
-    raise LogicError(f"This needs the size of {name}, which is not bound. Pass the bindings.")
-
-
-def _tuple(*values: Any) -> tuple[Any, ...]:
-    return values
+    raise NeedsBindings(f"This depends on {name}, which is not bound. Pass the bindings.")
 
 
 class Lowering(Reductions):
@@ -183,7 +188,7 @@ class Lowering(Reductions):
 
     def single(self, node: Node) -> Ref:
         if self.is_cached(node):
-            sizes = [n for n in walk([node], lambda n: not isinstance(n, t.Size)) if isinstance(n, t.Size)]
+            sizes = sizes_in([node])
             plan = Plan([node], self.mode._replace(device=_CPU), self.nodes, sizes)
             return Ref(self.emit(BySizes(plan, self.mode.device), *map(self.op, sizes)), plan.axes[0])
         match node:
@@ -254,7 +259,7 @@ class Lowering(Reductions):
         return self.emit(calls.call, model, layout, self.sizes(node), *leaves, once=True)
 
     def sizes(self, call: t.Call) -> Op:
-        return self.emit(_tuple, *[self.op(axis.size) for axis in call.dims])
+        return self.emit(kernels.together, *[self.op(axis.size) for axis in call.dims])
 
 
 def _operands(node: Node) -> Sequence[Node]:

@@ -30,6 +30,10 @@ def building(table: dict[Any, Any]) -> Iterator[None]:
             _tables.pop()
 
 
+def current_table() -> dict[Any, Any]:
+    return _tables[-1]
+
+
 @dataclass_transform(eq_default=False)
 class _Shared(type):
     def __init__(cls, *definition: Any) -> None:

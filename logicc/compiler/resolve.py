@@ -25,32 +25,34 @@ from logicc.compiler.nodes import Node, substitute, walk
 from logicc.compiler.rewrites import on_cases, shrunk
 from logicc.compiler.scope import ONE_INPUT, ONE_PREDICATE, Term
 from logicc.compiler.tensors import Axis, Const, const
-from logicc.compiler.terms import Binding, in_range
+from logicc.compiler.terms import Binding, Indexed, in_range
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.models import Function
-from logicc.logic.quantifiers import Quantified
+from logicc.logic.quantifiers import Quantified, free_leaves
+from logicc.logic.rules import Rule
 from logicc.logic.tree import Expr, Literal, Name
 
 
 @dataclass(frozen=True)
 class Resolved:
+    stated: Rule
     node: Node
     batch: Axis | None
     free: dict[str, Axis]  # of grounded variables, in order of first use
 
 
 class Resolver(Domains):
-    def resolve(self, as_term: bool = False) -> Resolved:
+    def resolve(self, rule: Rule, as_term: bool) -> Resolved:
         if not as_term:
-            return Resolved(self.formula(self.rule), self.batch, self.free)
+            return Resolved(rule, self.formula(self.rule), self.batch, self.free)
         node = self.number(self.rule).node
         if self.class_atoms or self.conditions:
             raise self.site(self.rule).error("A softmax term or a computed index has a value only in a formula.")
-        return Resolved(node, self.batch, self.free)
+        return Resolved(rule, node, self.batch, self.free)
 
     def formula(self, expr: Expr) -> Node:
         if expr.kind in ("name", "apply"):
-            return self.leaf(self.atom, expr)
+            return self.leaf(self.atom, expr) if self.bindings else self.outer_atom(expr)
         if expr.kind == "compare":
             return self.leaf(self.comparison, expr)
         if expr.kind == "truth":
@@ -59,6 +61,20 @@ class Resolver(Domains):
             return self.quantified(expr)
         operands = tuple([self.formula(child) for child in expr.children])
         return Connective(expr.kind, operands, expr.count if isinstance(expr, Quantified) else None)
+
+    def outer_atom(self, expr: Expr) -> Node:
+        """Outside quantifiers an atom means the same in every rule, and large rule sets repeat theirs."""
+        if expr.depth > 1:
+            return self.leaf(self.atom, expr)
+        key = (expr.label, *[(child.kind, child.label) for child in expr.children])
+        if key not in self.environment.atoms:
+            alone = Resolver(self.environment, self.rule, self.usage)
+            self.environment.atoms[key] = alone.leaf(alone.atom, expr), alone.batch, alone.batch_name, alone.free
+        node, batch, name, free = self.environment.atoms[key]
+        if batch is not None:
+            self.join_batch(name, batch, expr)
+        self.free.update(free)
+        return node
 
     def leaf(self, resolve: Callable[[Expr], Node], expr: Expr) -> Node:
         """An atom or comparison, with what its computed indices and softmax terms add to it."""
@@ -80,11 +96,11 @@ class Resolver(Domains):
     def atom(self, expr: Expr) -> Node:
         return Atom(*self.indexed(expr, 0), self.guarded, self.site(expr))
 
-    def indexed(self, expr: Expr, missing: int) -> tuple[Node, tuple[Node, ...], str]:
+    def indexed(self, expr: Expr, missing: int) -> Indexed:
         head, *arguments = expr.children or (expr,)
         name, symbols, site = head.label, self.environment.symbols, self.site(expr)
         if name in self.variables and not arguments:
-            return self.proposition(self.variables[name], expr)
+            return (*self.proposition(self.variables[name], expr), ("",))
         if ONE_PREDICATE in symbols:
             only = symbols[ONE_PREDICATE].model
             if name not in (only.classes or ()):
@@ -113,7 +129,8 @@ class Resolver(Domains):
         for position, selector in enumerate(selectors, 1):
             limit = t.size_of(source, len(indices), site)
             indices.append(self.index(selector, limit, classes if position == rank else None))
-        return source, tuple(indices), reading
+        names = [leaf.name or "" for argument in arguments[:inputs] for leaf in free_leaves(argument)]
+        return source, tuple(indices), reading, (name, *[free for free in names if free not in self.variables])
 
     def proposition(self, term: Term, expr: Expr) -> tuple[Node, tuple[Node, ...], str]:
         """A quantified variable that ranges over truth values."""
@@ -128,7 +145,8 @@ class Resolver(Domains):
         hint = f" ({suggestion(name, models)})" if rank and models and name not in self.environment.entries else ""
         entry = self.required(name, expr, ("a table" if rank else "a proposition") + hint)
         if entry[0] == "variable" and not rank:
-            return self.proposition(self.named(expr, None), expr)
+            source, indices, reading = self.proposition(self.named(expr, None), expr)
+            return source, list(indices), reading
         if entry[0] in ("constant", "variable"):
             entry = entry[1]
         if entry[0] == "number" and not rank:
@@ -235,8 +253,8 @@ class Resolver(Domains):
                 witnesses[:] = substitute(tuple(witnesses), mapping)
             for outer in self.bindings:
                 outer.bounds[:] = substitute(tuple(outer.bounds), mapping)
-            for call in [call for call in self.uses if pending in walk([call])]:
-                self.uses.setdefault(substitute(call, mapping), set()).update(self.uses.pop(call))
+            for call in [call for call in self.usage.calls if pending in walk([call])]:
+                self.usage.calls.setdefault(substitute(call, mapping), set()).update(self.usage.calls.pop(call))
         return parts
 
 

@@ -17,9 +17,9 @@ from logicc.logic.quantifiers import free_leaves
 from logicc.tnorms.operators import Aggregate
 
 
-def shared_batch(goal: Goal) -> tuple[Any, ...]:
-    """The one batch axis of all the rules, if they have any."""
-    owners = {rule.batch: stated for rule, stated in zip(goal.rules, goal.definition.rules) if rule.batch}
+def shared_batch(goal: Goal, rules: Sequence[Resolved] | None = None) -> tuple[Any, ...]:
+    """The one batch axis of the rules, if they have any."""
+    owners = {rule.batch: rule.stated for rule in rules or goal.rules if rule.batch}
     if len(owners) > 1 and not goal.environment.lenient:
         (a, first), (b, second) = list(owners.items())[:2]
         raise LengthMismatch(Site(second.formula, second.formula), (first.name, second.name), (a, b))
@@ -29,9 +29,9 @@ def shared_batch(goal: Goal) -> tuple[Any, ...]:
 def free_axes(goal: Goal) -> tuple[Any, ...]:
     """The axes of the grounded variables that are free, in order of first use."""
     axes: dict[str, Any] = {}
-    for rule, stated in zip(goal.rules, goal.definition.rules):
+    for rule in goal.rules:
         if rule.free:
-            names = [leaf.name or "" for leaf in free_leaves(stated.formula)]
+            names = [leaf.name or "" for leaf in free_leaves(rule.stated.formula)]
             axes.update({name: rule.free[name] for name in names if name in rule.free})
     return tuple(axes.values())
 

@@ -68,6 +68,7 @@ class Environment:
     lenient: bool = False
     used: dict[str, None] = field(default_factory=dict)
     classes_used: set[str] = field(default_factory=set)
+    atoms: dict[Any, Any] = field(default_factory=dict)  # those resolved so far
     sharded: Callable[[Node, Any], Node] | None = None
 
 
@@ -119,7 +120,9 @@ class Scope:
         return Table(tensor, rank, rows, classes, site)
 
     def batch_axis(self, name: str, source: Node, expr: Expr) -> Axis:
-        axis = Axis(size_of(source, 0), "batch", BATCH)
+        return self.join_batch(name, Axis(size_of(source, 0), "batch", BATCH), expr)
+
+    def join_batch(self, name: str, axis: Axis, expr: Expr) -> Axis:
         if self.batch is None:
             self.batch, self.batch_name = axis, name
         elif self.batch is not axis and not self.environment.lenient:

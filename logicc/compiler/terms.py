@@ -17,6 +17,9 @@ from logicc.grounding.models import Predicate
 from logicc.logic.tree import Expr
 
 
+Indexed = tuple[Node, tuple[Node, ...], str, tuple[str, ...]]
+
+
 @dataclass
 class Binding:
     """What a quantifier learns about its variables while its body is resolved."""
@@ -46,7 +49,7 @@ def in_range(index: Node, limit: Node) -> list[Node]:
 class Terms(Scope):
     def __init__(self, environment: Environment, rule: Expr, usage: Usage) -> None:
         super().__init__(environment, rule)
-        self.uses, self.domains, self.whole_calls = usage.calls, usage.domains, usage.whole_calls
+        self.usage = usage
         self.bindings: list[Binding] = []
         self.witnesses: dict[Node, list[tuple[bool, Node]]] = {}  # for a pending size: (exact, a size)
         self.guarded = False
@@ -229,14 +232,14 @@ class Terms(Scope):
             )
         if self.in_call:
             raise self.site(expr).error(f"`{expr}` is a class, which cannot be a model's input. Use `exists`.")
-        source, indices, reading = self.indexed(expr, 1)
-        if (source, indices) not in self.class_atoms:
+        source, indices, reading, label = key = self.indexed(expr, 1)
+        if key not in self.class_atoms:
             axis = self.new_axis(t.size_of(source, len(indices), self.site(expr)), t.SHORT)
-            self.class_atoms[source, indices] = Atom(source, (*indices, axis), reading, self.guarded, self.site(expr))
-        return Term(self.class_atoms[source, indices].indices[-1], "int", classes=symbol.model.classes)
+            self.class_atoms[key] = Atom(source, (*indices, axis), reading, label, self.guarded, self.site(expr))
+        return Term(self.class_atoms[key].indices[-1], "int", classes=symbol.model.classes)
 
-    def indexed(self, expr: Expr, missing: int) -> tuple[Node, tuple[Node, ...], str]:
-        """An atom's source, indices and reading, with the last `missing` selectors left off."""
+    def indexed(self, expr: Expr, missing: int) -> Indexed:
+        """An atom's source, indices, reading and label, with the last `missing` selectors left off."""
         raise NotImplementedError
 
     def call(self, symbol: Symbol, arguments: Any, selectors: int | None, expr: Expr) -> tuple[Node, list[Node]]:
@@ -255,9 +258,9 @@ class Terms(Scope):
             leaves: list[Node] = []
             layout = self.layout((tuple, None, inputs), at, leaves)
             call, indices = make_call(symbol.runner, layout, substitute(tuple(leaves), _constants(at)))
-            self.uses.setdefault(call, set()).add((tuple(indices), self.place))
+            self.usage.calls.setdefault(call, set()).add((tuple(indices), self.place))
             if not self.guarded and (len(indices) == 1 or all(getattr(i, "rank", 0) < t.HUGE for i in indices)):
-                self.whole_calls.add(call)
+                self.usage.whole_calls.add(call)
             outputs.append(t.Output(call, symbol.reader, selectors, classes, site))
         for count in reversed(counts):
             outputs = [t.Stack(tuple(outputs[i : i + count]), site) for i in range(0, len(outputs), count)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from types import MethodType
 from typing import Any
 
@@ -21,6 +22,20 @@ def _parameters(model: Any) -> list[inspect.Parameter]:
         return list(inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters.values())
     except (TypeError, ValueError):  # a built-in with no signature
         return []
+
+
+class ClassNames(tuple[str, ...]):
+    """A tuple in which a name is found at once, however many there are."""
+
+    @cached_property
+    def positions(self) -> dict[Any, int]:
+        return {name: position for position, name in enumerate(self)}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.positions
+
+    def index(self, name: Any, *span: Any) -> int:
+        return self.positions[name]
 
 
 class Model(nn.Module):
@@ -147,7 +162,7 @@ class Predicate(Model):
         if classes is not None:
             if isinstance(classes, str | set | frozenset | Mapping) or not isinstance(classes, Iterable):
                 raise LogicError('classes is a list of names in the order of the last axis, as in ["cat", "dog"].')
-            self.classes = tuple([normal_name(str(name)) for name in classes])
+            self.classes = ClassNames([normal_name(str(name)) for name in classes])
             if not self.classes or len(set(self.classes)) < len(self.classes):
                 raise LogicError(f"classes needs one or more different names, not {list(self.classes)}.")
 

@@ -258,6 +258,8 @@ class AtMost(Counting):
 
 def free_leaves(expr: Expr) -> list[Name | Held]:
     """The names and grounded variables that no quantifier binds, in order of first use."""
+    if isinstance(expr, Name):
+        return [expr]
     free: dict[int, dict[str, Name | Held]] = {}
     for node in expr.walk():
         found: dict[str, Name | Held] = {}

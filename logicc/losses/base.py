@@ -54,6 +54,7 @@ class Rules(Planned):
     def __init__(self, definition: Definition, symbols: Storage) -> None:
         super().__init__()
         self._definition = definition
+        self._exact = definition.backend.operators().exact is not None
         self.symbols = symbols
         if isinstance(definition.backend.connectives, nn.Module):
             self.connectives = definition.backend.connectives

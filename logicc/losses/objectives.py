@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from logicc.compiler import kernels
 from logicc.compiler import tensors as t
 from logicc.compiler.nodes import Node, Site, grouped
 from logicc.compiler.normal import Gate, gate, over_cases, quant
@@ -22,7 +23,7 @@ _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of th
 
 class _Objective:
     def __init__(self, goal: Goal, spaces: Spaces, rules: Sequence[Resolved], weights: Sequence[float]) -> None:
-        self.goal, self.spaces, self.operators = goal, spaces, goal.operators
+        self.goal, self.spaces, self.operators, self.rules = goal, spaces, goal.operators, rules
         self.truths = rule_truths(goal, spaces, rules, False)
         self.weights, self.batches = weights, [rule.batch for rule in rules]
         if self.operators.exact:
@@ -77,14 +78,14 @@ class _Objective:
             if reduction is None and quantify != "none":
                 return self.losses([self.truth(quantify)], [1], post)
             self.truths, self.weights = [self.truth("none")], [1]
-            self.batches = [*shared_batch(self.goal), None][:1]
+            self.batches = [*shared_batch(self.goal, self.rules), None][:1]
         elif aggregated:
             self.weights = [1]
         if reduction in ("sum", "mean") or (reduction, quantify, forall.operator.adds) == (None, "forall", post):
             return self.summed(post, reduction == "mean")
         if reduction is None and quantify != "none":
             return self.losses(self.over_batch(forall if quantify == "forall" else operators.exists), self.weights, post)
-        return by_row(self.spaces, self.losses(self.truths, self.weights, post), shared_batch(self.goal))
+        return by_row(self.spaces, self.losses(self.truths, self.weights, post), shared_batch(self.goal, self.rules))
 
 
 def _weighted(nodes: Sequence[Node], weights: Sequence[float]) -> Node:
@@ -110,11 +111,7 @@ def loss(goal: Goal, spaces: Spaces, quantify: str, reduction: str | None, post:
 
 
 def per_rule(goal: Goal, spaces: Spaces, quantify: str, reduction: str | None, post: str | int | None) -> Node:
-    losses = []
-    for rule in goal.rules:
-        alone = Goal(goal.definition, goal.environment, [rule], goal.operators)
-        alone.normaliser = goal.normaliser
-        losses.append(_Objective(alone, spaces, [rule], [1.0]).loss(quantify, reduction, _post(post)))
+    losses = [_Objective(goal, spaces, [rule], [1.0]).loss(quantify, reduction, _post(post)) for rule in goal.rules]
     if reduction == "none" or (reduction, quantify) == (None, "none"):
-        return t.whole(lambda *values: values, *losses)
+        return t.whole(kernels.together, *losses)
     return t.Stack(tuple(losses), None)

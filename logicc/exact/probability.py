@@ -1,0 +1,205 @@
+"""Joins exact probability to the compiler: the nodes that give a `Problem`, and its log probability."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc.budgets import deep_recursion, limits
+from logicc.compiler import kernels
+from logicc.compiler import tensors as t
+from logicc.compiler.formulas import Atom, Connective, quantifier
+from logicc.compiler.lower import Plan, sizes_in
+from logicc.compiler.nodes import Node, Site, current_table, walk
+from logicc.compiler.normal import Logarithm, Normaliser
+from logicc.compiler.planner import Goal
+from logicc.compiler.resolve import Resolved
+from logicc.compiler.results import free_axes, shared_batch
+from logicc.compiler.signature import Mode
+from logicc.compiler.spaces import Spaces
+from logicc.compiler.tracing import ahead_of_tracing, untraced
+from logicc.errors import ConflictError, LogicError
+from logicc.exact import families
+from logicc.exact.circuit import Compilation, minimal_conflict
+from logicc.exact.expansion import Case, Expansion
+from logicc.exact.families import Family
+from logicc.exact.ground import Ground
+from logicc.exact.problem import Compiled, Problem, count_models
+from logicc.tnorms.families import GodelTNorm
+
+_KEPT = 512  # circuits of one formula: one for each sequence length, say
+_latest: dict[Any, Any] = {}  # the check before any call and the first call usually ground to the same formula
+
+
+class Program:
+    """Grounds and compiles one joint formula, once for each set of sizes."""
+
+    def __init__(self, expansion: Expansion, formulas: Sequence[Node], rule_names: Sequence[str]) -> None:
+        self.grounders = [expansion.formula(formula, None) for formula in formulas]
+        self.rule_names, self.families = rule_names, list(expansion.families.values())
+        self.names = _names(self.families)
+        self.fixed = [table for table in expansion.tables if table.fixed]
+        self.data = [table for table in expansion.tables if not table.fixed]
+        self.sizes = list(dict.fromkeys([*expansion.sizes, *sizes_in(self.fixed)]))
+        self.plan = Plan(self.fixed, Mode(torch.device("cpu"), torch.float64, False), current_table(), self.sizes)
+        self.compiled: dict[Any, Compiled] = {}
+        self.__name__ = "decision diagram"
+
+    def __call__(self, sizes: tuple[Any, ...], *data: Tensor) -> Compiled:
+        key = (tuple([size if isinstance(size, tuple) else int(size) for size in sizes]), *[_frozen(d.tolist()) for d in data])
+        self.prepare(key)
+        return self.compiled[key]
+
+    @ahead_of_tracing
+    def prepare(self, key: Any) -> None:
+        if key not in self.compiled:
+            with untraced(), deep_recursion():
+                compiled = self.compile(key[0], key[1:])
+            if len(self.compiled) >= (8 if self.data else _KEPT):
+                del self.compiled[next(iter(self.compiled))]
+            self.compiled[key] = compiled
+
+    def compile(self, sizes: Sequence[Any], data: Sequence[Any]) -> Compiled:
+        tables = [table.tolist() for table in self.plan.run(sizes)]
+        ground = Ground()
+        case = Case(ground, dict(zip([*self.sizes, *self.fixed, *self.data], [*sizes, *tables, *data])), {})
+        formulas = [grounder(case) for grounder in self.grounders]
+        keys: list[Any] = list(ground.variables)
+        ranks = {family: rank for rank, family in enumerate(self.families)}
+        natural = [(position, ranks[family]) for family, position in keys]
+        form = (tuple(ground.entries), tuple(ground.sizes), tuple(formulas), limits.diagram_nodes)
+        if form not in _latest:
+            compilation = Compilation(ground, natural)
+            found = compilation.all_of(formulas), compilation.diagrams
+            _latest.clear()
+            _latest[form] = found
+        parts, diagrams = _latest[form]
+        if parts is None:
+            names = tuple([self.rule_names[i] for i in minimal_conflict(ground, natural, formulas)])
+            subject = f"The rule {names[0]} cannot hold" if len(names) == 1 else f"The rules {', '.join(names)} cannot all hold"
+            raise ConflictError(f"{subject}, whatever the models predict. Correct or remove one.", names)
+        return Compiled(parts, diagrams, ground, self.families, self.names)
+
+
+def _frozen(values: Any) -> Any:
+    if isinstance(values, list):
+        return tuple([_frozen(part) for part in values] if values and isinstance(values[0], list) else values)
+    return values
+
+
+def _names(all_families: Sequence[Family]) -> list[str | None]:
+    """A predicate's name; with its inputs if it has several, as in `Digit(a)`; None for evidence."""
+    heads = [family.label[0] if family.label else None for family in all_families]
+    names: list[str | None] = []
+    counts = Counter(heads)
+    for family, head in zip(all_families, heads):
+        name = head
+        if head is not None and counts[head] > 1:
+            arguments = family.label[1:] or [str(argument) for argument in family.site.expr.children[1:]]
+            name = f"{head}({', '.join(arguments)})"
+            name += f" {sum(str(other).startswith(name) for other in names) + 1}" if name in names else ""
+        names.append(name)
+    return names
+
+
+class _Joint:
+    """The nodes for some rules' joint formula."""
+
+    def __init__(self, goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> None:
+        for rule in goal.definition.rules:
+            if rule.weight != 1:
+                raise LogicError(
+                    f'In mode="semantic" the rules are one joint formula, so {rule.name} cannot have a weight. '
+                    "Remove it, or weigh separate losses with CombinedLoss."
+                )
+        self.goal, self.spaces = goal, spaces
+        axes = (*shared_batch(goal, rules), *(free_axes(goal) if keep_free else ()))
+        if len(axes) > 1:
+            raise LogicError('mode="semantic" gives results along one axis. Quantify the other free variables.')
+        self.axes = axes
+        self.formulas = [rule.node if keep_free else _closed(rule) for rule in rules]
+        self.expansion = Expansion(spaces, axes[0] if axes else None)
+        self.program = program = Program(self.expansion, self.formulas, [rule.stated.name for rule in rules])
+        self.compiled = t.Once(program, (t.whole(kernels.together, *program.sizes), *program.data), None)
+
+    def tensor(self, family: Family) -> Node:
+        if family.reading == "evidence":
+            return family.tensor
+        tensor = t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None) if family.guarded else family.tensor
+        tensor = self.spaces.careful.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
+        if family.reading == "exclusive":
+            return t.Same(families.checked_distribution, (tensor, t.Context("checks")), family.site)
+        return tensor
+
+    def problem(self) -> Node:
+        program = self.program
+        rows = self.axes[0].size if self.axes else None
+        values = t.whole(kernels.together, *[family.values for family in program.families])
+        like = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
+        problem = t.whole(Problem, self.compiled, rows, values, like, *map(self.tensor, program.families))
+        return t.whole(_after, problem, *self.expansion.checks) if self.expansion.checks else problem
+
+    def poison(self) -> Node | None:
+        """0, unless a case that a guard keeps has NaN; a value out of range there raises. Gödel's logic finds out."""
+        guarded = [f for f in self.formulas if any(isinstance(node, Atom) and node.guarded for node in walk([f]))]
+        if not guarded:
+            return None
+        normal = Normaliser(GodelTNorm().operators(), 1).normal(Connective("and", tuple(guarded), None))
+
+        def nan_where_kept() -> Node:
+            return t.each(_zero_or_nan, self.spaces.truth(normal, None))
+
+        if not self.spaces.peeks:
+            return nan_where_kept()
+        pairs = [(family.tensor, t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)) for family in self.program.families if family.guarded]
+        clean = t.whole(_all_equal, *[tensor for pair in pairs for tensor in pair])
+        zero = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
+        return t.Choose(clean, lambda is_clean: zero if is_clean else nan_where_kept(), frozenset(self.axes))
+
+
+def _after(result: Any, *checks: Any) -> Any:
+    return result
+
+
+def _all_equal(*tensors: Tensor) -> bool:
+    return all(torch.equal(a, b) for a, b in zip(tensors[::2], tensors[1::2]))
+
+
+def _zero_or_nan(truth: Tensor) -> Tensor:
+    return truth.detach() * 0
+
+
+def _closed(rule: Resolved) -> Node:
+    return quantifier("forall", tuple(rule.free.values()), (), rule.node, Site.NOWHERE) if rule.free else rule.node
+
+
+def joint_probability(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> Node:
+    joint = _Joint(goal, spaces, rules, keep_free)
+    log = t.select(t.whole(Problem.log_probability, joint.problem()), joint.axes)
+    poison = joint.poison()
+    return Logarithm(log if poison is None else t.each(torch.add, log, poison), False)
+
+
+def problem(goal: Goal, spaces: Spaces) -> Node:
+    joint = _Joint(goal, spaces, goal.rules, False)
+    poison = joint.poison()
+    return joint.problem() if poison is None else t.whole(_refuse_nan, joint.problem(), t.Closed(joint.axes, poison), t.Context("checks"))
+
+
+def _refuse_nan(problem: Problem, poison: Tensor, checks: Any) -> Problem:
+    checks.require(poison == 0, poison, lambda _: "A predicate gives NaN in a case that its guard keeps.", Site.NOWHERE)
+    return problem
+
+
+def circuit(goal: Goal, spaces: Spaces) -> Node:
+    return _Joint(goal, spaces, goal.rules, False).compiled
+
+
+def model_count(goal: Goal, spaces: Spaces) -> Node:
+    joint = _Joint(goal, spaces, goal.rules, False)
+    evidence = [family.tensor for family in joint.program.families if family.reading == "evidence"]
+    return t.whole(count_models, joint.compiled, *evidence)

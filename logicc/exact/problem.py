@@ -1,0 +1,197 @@
+"""A compiled formula with one call's tensors, and the questions that it answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.checks import Checks
+from logicc.compiler.tracing import ahead_of_tracing, untraced
+from logicc.errors import LogicError, suggestion
+from logicc.exact import layers
+from logicc.exact.families import Family
+from logicc.exact.fusion import Sums
+from logicc.exact.ground import Ground
+from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, can_peek, is_log_zero
+
+IGNORED = -100  # a target that is not known, as in cross_entropy
+_LARGE_BATCH = 256
+_LAYER_COST = {False: 160, True: 16}  # in paths, for a small batch and a large one
+_ACCELERATOR_LAYER_COST = 2000
+
+
+class Compiled:
+    """A circuit over the variables `keys`, each a family and a position in it."""
+
+    def __init__(self, parts: list[Any], diagrams: int, ground: Ground, families: Sequence[Family], names: Any) -> None:
+        self.parts, self.diagrams, self.families, self.names = parts, diagrams, families, names
+        self.keys: list[Any] = list(ground.variables)
+        self.sizes = ground.sizes
+        self.layers: dict[Any, layers.Layers] = {}
+
+    def sums(self, overhead: float) -> list[Any]:
+        return Sums(self.parts, max(overhead / max(self.diagrams, 1), 4)).sums
+
+    def row_finder(self, shapes: Sequence[tuple[int, ...]]) -> Any:
+        starts, start = {}, 0
+        for family, shape in zip(self.families, shapes):
+            starts[family], start = (start, shape[1:]), start + math.prod(shape)
+        for family, position in self.keys:  # also those that the circuit turned out not to need
+            family.row(starts[family][1], position, 0)
+
+        def row_of(factor: tuple[int, int]) -> int:
+            family, position = self.keys[factor[0]]
+            return starts[family][0] + family.row(starts[family][1], position, factor[1])
+
+        return row_of
+
+    @ahead_of_tracing
+    def prepare(self, key: Any) -> None:
+        if key not in self.layers:
+            with untraced():
+                self.layers[key] = self.build_layers(key)
+
+    def build_layers(self, key: Any) -> layers.Layers:
+        shapes, is_large, device, dtype = key
+        overhead = _LAYER_COST[is_large] if device.type == "cpu" else _ACCELERATOR_LAYER_COST
+        return layers.Layers(self.sums(overhead), self.row_finder(shapes), overhead, device, dtype)
+
+
+class Problem:
+    def __init__(self, compiled: Compiled, rows: int | None, values: Sequence[int], zero: Tensor, *tensors: Tensor):
+        self.compiled, self.rows, self.values, self.zero, self.tensors = compiled, rows, values, zero, tensors
+        self.families = compiled.families
+
+    def log_weights(self, soft: bool = False) -> list[Tensor]:
+        columns = 1 if self.rows is None else self.rows
+        found = []
+        for family, tensor, values in zip(self.families, self.tensors, self.values):
+            weights = family.log_weights(tensor, values, soft)
+            found.append(weights if family.batch_dim is not None else weights.expand(*weights.shape[:-1], columns))
+        return found
+
+    def run(self, weights: Sequence[Tensor], add: Any = layers.log_sum) -> Tensor:
+        flat = [part.flatten(0, -2) for part in weights]
+        joined = flat[0] if len(flat) == 1 else torch.cat(flat) if flat else self.zero.expand(0, 1 if self.rows is None else self.rows)
+        shapes = tuple([tuple([int(size) for size in part.shape[:-1]]) for part in weights])
+        is_large = not torch.compiler.is_compiling() and joined.shape[1] > _LARGE_BATCH
+        key = (shapes, is_large, joined.device, joined.dtype)
+        if not torch.compiler.is_compiling() and type(joined) is not Tensor:  # fake tensors meet only their like
+            return self.compiled.build_layers(key).run(joined, add)
+        self.compiled.prepare(key)
+        return self.compiled.layers[key].run(joined, add)
+
+    def per_row(self, values: Tensor) -> Tensor:
+        return values[0] if self.rows is None else values
+
+    def log_probability(self) -> Tensor:
+        result = self.run(self.log_weights())
+        pairs = zip(self.families, self.tensors)
+        trained = [t for family, t in pairs if family.reading in ("probability", "exclusive") and t.requires_grad]
+        if any(not can_peek(shares) or ((shares == 0) | (shares == 1)).any() for shares in trained):
+            soft = self.run([part.double() for part in self.log_weights(soft=True)], lambda scores: scores.logsumexp(0))
+            result = result.detach() + torch.where(is_log_zero(result), 0, soft - soft.detach()).to(result.dtype)
+        return self.per_row(result)
+
+    def predicates(self) -> Iterator[tuple[int, str, Family]]:
+        for position, (family, name) in enumerate(zip(self.families, self.compiled.names)):
+            if name:
+                yield position, name, family
+
+    def flows(self, weights: list[Tensor], add: Any, differentiable: bool) -> tuple[Tensor, Sequence[Tensor]]:
+        """Which rows have a solution, and how much of the result passes through each weight."""
+        with _recording():
+            weights = [part if differentiable and part.requires_grad else part.detach().clone().requires_grad_() for part in weights]
+            result = self.run(weights, add)
+            feasible = ~is_log_zero(result.detach())
+            if not weights:
+                return feasible, []
+            flows = torch.autograd.grad(result, weights, feasible.to(result.dtype), create_graph=differentiable, materialize_grads=True)
+        return feasible, flows
+
+    def decode(self) -> tuple[dict[str, Tensor], Tensor]:
+        with torch.no_grad():
+            weights = self.log_weights()
+            tops = [part.max(0) for part in weights]
+        # With each variable's best value at 0, a path that skips the variable scores as if it took that value.
+        feasible, flows = self.flows([part - top.values for part, top in zip(weights, tops)], layers.best, False)
+        decoded = {}
+        for position, name, family in self.predicates():
+            taken, values = flows[position].max(0)
+            values = torch.where(feasible, torch.where(taken > 0, values, tops[position].indices), -1)
+            decoded[name] = family.restored(values if family.is_categorical else values == 1, self.rows is not None)
+        return decoded, self.per_row(feasible)
+
+    def marginals(self) -> dict[str, Tensor]:
+        weights = self.log_weights()
+        differentiable = torch.is_grad_enabled() and any(part.requires_grad for part in weights)
+        _, flows = self.flows(weights, layers.log_sum, differentiable)
+        marginals = {}
+        for position, name, family in self.predicates():
+            flow = flows[position]  # paths that skip a variable leave it as it was
+            shares = (flow + (1 - flow.sum(0)) * weights[position].exp()).clamp(0, 1)
+            marginals[name] = family.restored(shares.movedim(0, -2) if family.is_categorical else shares[1], self.rows is not None)
+        return marginals
+
+    def nll(self, targets: Mapping[str, Any]) -> Tensor:
+        weights, checks = self.log_weights(), Checks(False)
+        observed, own = list(weights), 0
+        known = {name: (position, family) for position, name, family in self.predicates()}
+        for name, target in targets.items():
+            if name not in known:
+                raise LogicError(f"The target names {name!r}, which the rules do not predict. {suggestion(name, known)}")
+            position, family = known[name]
+            chosen, given = self.one_hot(name, family, torch.as_tensor(target), weights[position], checks)
+            own = own + torch.where(chosen, weights[position].clamp(min=LOG_ZERO), 0).flatten(0, -2).sum(0)
+            observed[position] = torch.where(given, ~chosen * LOG_ZERO, weights[position])
+        checks.finish()
+        allowed, total = self.run([torch.cat(pair, -1) for pair in zip(observed, weights)]).view(2, -1 if self.rows != 0 else 0)
+        own = torch.where(is_log_zero(own), LOG_FLOOR, own)  # type: ignore[arg-type]
+        # A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself.
+        return self.per_row(torch.where(is_log_zero(allowed), -LOG_FLOOR, total - allowed) - own)
+
+    def one_hot(self, name: str, family: Family, target: Tensor, weights: Tensor, checks: Checks) -> tuple[Tensor, Tensor]:
+        """Which value the target gives to each variable, and which variables it gives one."""
+        expected = family.restored(weights[0], self.rows is not None).shape
+        if target.shape != expected and target.shape != (*expected, 1):
+            raise LogicError(f"The target of {name} has shape {tuple(target.shape)}, but must have {tuple(expected)}, as from decode.")
+        target = target.to(weights.device).reshape(expected)
+        target = target[..., None] if self.rows is None else target.movedim(family.batch_dim or 0, -1)
+        chosen = target == torch.arange(len(weights), device=target.device).view(-1, *(1,) * target.dim())
+        given = chosen.any(0)
+        message = f"A target is a whole number from 0 to {len(weights) - 1}, or {IGNORED} where it is not known, not "
+        checks.require(given | (target == IGNORED), target, lambda bad: f"{message}{bad[0].item()}.", family.site)
+        return chosen, given
+
+
+def count_models(compiled: Compiled, *evidence: Tensor) -> int:
+    """With uniform weights, the probability is the share of all assignments that are models."""
+    observed = dict(zip([family for family in compiled.families if family.reading == "evidence"], evidence))
+    weights: list[Any] = []
+    free = {}
+    for (family, position), size in zip(compiled.keys, compiled.sizes):
+        if family in observed:
+            values = set(family.columns(observed[family])[position].tolist())
+            if len(values) != 1:
+                raise LogicError("The rows have different data, so their counts can differ. Pass one row at a time.")
+            weights.append([value in values for value in range(size)])
+            continue
+        weights.append([Fraction(1, size)] * size)
+        siblings = range(family.classes) if family.classes and not family.is_categorical else ()
+        free.update({(family, place): size for place in [position, *[(*position[:-1], i) for i in siblings]]})
+    shares: list[Any] = []
+    for paths in compiled.sums(1):
+        shares.append(sum(math.prod(shares[f] if type(f) is int else weights[f[0]][f[1]] for f in path) for path in paths))
+    return int(shares[-1] * math.prod(free.values()))
+
+
+@contextmanager
+def _recording() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
