@@ -31,6 +31,10 @@ def not_tiny(*truths: Tensor) -> bool:
     return all(numerics.least(truth) > numerics.TINY for truth in truths)
 
 
+def not_zero(log: Tensor) -> bool:
+    return numerics.least(log) > numerics.LOG_ZERO / 2
+
+
 def _log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
     return torch.where(numerics.is_log_zero(log_a), 0, numerics.log_ratio(log_a, log_b))
 
@@ -213,7 +217,10 @@ class Spaces(Classical):
             return t.each(torch.where, self.holds(node.test, mask), *gains)
         if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
             return self.log(node, mask)
-        if isinstance(node, Logarithm) or not self.peeks and self.of_logits(node):
+        if isinstance(node, Logarithm) and self.peeks:
+            log = self.log(node, mask)
+            return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
+        if not self.peeks and self.of_logits(node):
             return t.each(numerics.floored, self.log(node, mask))
         if not self.peeks:
             return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))

@@ -14,7 +14,7 @@ from logicc.exact.ground import FALSE, TRUE, Ground
 
 _SMALL = 12  # variables, up to which a part is one diagram
 _BALANCE = 0.85  # a cut must leave no piece larger than this share
-_GOOD_ENOUGH = 3  # nodes for each value of a variable, at which no other order is tried
+_GOOD_ENOUGH = 6  # nodes for each value of a variable, at which no other order is tried
 
 
 @dataclass(eq=False)

@@ -38,12 +38,10 @@ class Family:
     def is_categorical(self) -> bool:
         return self.reading in CATEGORICAL
 
-    def shape(self, tensor: Tensor) -> tuple[int, ...]:
-        """Of the variables."""
-        return tuple([size for dim, size in enumerate(tensor.shape[: tensor.dim() - self.is_categorical]) if dim != self.batch_dim])
-
     def columns(self, tensor: Tensor) -> Tensor:
-        return tensor[..., None] if self.batch_dim is None else tensor.movedim(self.batch_dim, -1)
+        if self.batch_dim is None:
+            return tensor[..., None]
+        return tensor if self.batch_dim == tensor.dim() - 1 else tensor.movedim(self.batch_dim, -1)
 
     def restored(self, tensor: Tensor, batched: bool) -> Tensor:
         """Undoes `columns`. A table that has no batch gets one if the problem does, since its rows can differ."""
@@ -51,6 +49,9 @@ class Family:
 
     def log_weights(self, tensor: Tensor, values: int, soft: bool = False) -> Tensor:
         """Of shape (values, *variables, batch). `soft` keeps the gradient of a probability that is exactly 0."""
+        if self.reading == "softmax" and self.batch_dim is not None:
+            others = [dim for dim in range(tensor.dim() - 1) if dim != self.batch_dim]
+            return tensor.permute(-1, *others, self.batch_dim).log_softmax(0)
         tensor = self.columns(tensor)
         if self.reading == "evidence":
             options = torch.arange(values, device=tensor.device).view(-1, *(1,) * tensor.dim())
@@ -58,7 +59,9 @@ class Family:
         if self.reading == "softmax":
             return tensor.movedim(-2, 0).log_softmax(0)
         if self.reading == "sigmoid":
-            return torch.nn.functional.logsigmoid(torch.stack([-tensor, tensor]))
+            tensor = tensor.contiguous()
+            log_truth = torch.nn.functional.logsigmoid(tensor)
+            return torch.stack([log_truth - tensor, log_truth])
         if self.reading == "exp":
             return torch.stack([activations.log_complement(tensor), tensor])
         shares = tensor.movedim(-2, 0) if self.is_categorical else torch.stack([1 - tensor, tensor])

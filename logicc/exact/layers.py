@@ -1,4 +1,7 @@
-"""Runs sums of paths in log space, all those of one height as one tensor step."""
+"""Runs sums of paths in log space, all those of one height as one tensor step.
+
+One table holds a row for each weight and then for each sum, with the batch along its columns.
+"""
 
 from __future__ import annotations
 
@@ -11,94 +14,124 @@ from torch import Tensor
 from logicc.compiler import banks
 from logicc.compiler.nodes import grouped
 from logicc.exact.fusion import Path
-from logicc.tnorms.numerics import LOG_ZERO
+from logicc.tnorms.numerics import LOG_ZERO, is_traced
 
 _NEGLIGIBLE = -80.0  # exp is slow where it underflows
 
+# Each gives the sums of the paths' scores, and each path's share of its sum as a quotient.
+Add = Callable[[Tensor], tuple[Tensor, Any, Any]]
 
-def log_sum(scores: Tensor) -> Tensor:
+
+def log_sum(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    top = scores.amax(0)
+    shares = scores.sub_(top).clamp_(min=_NEGLIGIBLE).exp_()
+    total = shares.sum(0)
+    return total.log().add_(top), shares, total
+
+
+def best(scores: Tensor) -> tuple[Tensor, Tensor, None]:
+    """One best path takes the whole share, even among ties."""
+    top, position = scores.max(0, keepdim=True)
+    return top[0], scores.zero_().scatter_(0, position, 1.0), None
+
+
+def differentiable_log_sum(scores: Tensor) -> tuple[Tensor, None, None]:
     top = scores.detach().amax(0)
-    return torch.threshold(scores - top, _NEGLIGIBLE, _NEGLIGIBLE).exp().sum(0).log() + top
-
-
-def best(scores: Tensor) -> Tensor:
-    """Its gradient marks exactly one best path, even among ties."""
-    return scores.max(0).values
+    return (scores - top).exp().sum(0).log() + top, None, None
 
 
 class Layer(NamedTuple):
-    inputs: tuple[tuple[int, int], ...]  # each a producer, and which share of its rows
-    tensors: tuple[Tensor, ...]  # a matrix from inputs to paths, or the rows and paths of its entries
+    rows: Tensor  # of the table, which its paths multiply
+    matrix: Tensor | None  # from those rows to paths, where that is dense enough
+    paths: Tensor | None  # or else the path of each row
     padding: Tensor | None
-    shape: tuple[int, int]  # paths for each sum, and sums
+    width: int  # paths for each sum
+    count: int
+    start: int  # of its sums in the table
 
 
 class Layers:
-    """Producer 0 is the weights, whose rows `row_of` gives. Producer i is the result of layer i - 1."""
+    def __init__(
+        self, sums: list[list[Path]], row_of: Callable[[Any], int], weights: int, overhead: float, device: Any, dtype: Any
+    ) -> None:
+        def tensor(values: Any, kind: torch.dtype = torch.long) -> Tensor:
+            return torch.tensor(values, dtype=kind).to(device, non_blocking=True)
 
-    def __init__(self, sums: list[list[Path]], row_of: Callable[[Any], int], overhead: float, device: Any, dtype: Any) -> None:
-        self.device, self.dtype = device, dtype
         groups = _scheduled(sums, overhead)
-        places = {number: (i, row) for i, group in enumerate(groups, 1) for row, number in enumerate(group)}
-        wanted: list[list[list[int]]] = [[] for _ in range(len(groups) + 1)]  # by producer, each reader's rows
-        self.layers = []
+        places: dict[Any, int] = {number: row for row, number in enumerate((n for g in groups for n in g), weights)}
+        self.layers, self.size = [], weights + len(places)
         for group in groups:
-            width = max(len(sums[number]) for number in group)
-            entries = [
-                (places[factor] if type(factor) is int else (0, row_of(factor)), i * len(group) + j)
-                for j, number in enumerate(group)
-                for i, path in enumerate(sums[number])
-                for factor in path
-            ]
-            needed = sorted({place for place, _ in entries})
-            shares = []
-            for producer, rows in grouped(needed, lambda place: place[0]).items():
-                shares.append((producer, len(wanted[producer])))
-                wanted[producer].append([row for _, row in rows])
-            column = {place: i for i, place in enumerate(needed)}
-            rows, paths = [column[place] for place, _ in entries], [path for _, path in entries]
-            if banks.sums_are_dense(width * len(group), len(needed), len(entries)):
-                ones = (paths, rows, [1.0] * len(rows))
-                tensors: Any = (banks.incidence(ones, (width * len(group), len(needed)), self.device, self.dtype),)
-            else:
-                tensors = (self.tensor(rows), self.tensor(paths))
+            width, count, rows, paths = max(len(sums[number]) for number in group), len(group), [], []
+            for j, number in enumerate(group):
+                for i, path in enumerate(sums[number]):
+                    for factor in path:
+                        rows.append(places[factor] if factor in places else places.setdefault(factor, row_of(factor)))
+                    paths += [i * count + j] * len(path)
             unused = [[LOG_ZERO * (i >= len(sums[number]))] for i in range(width) for number in group]
-            padding = self.tensor(unused, self.dtype) if any(value for (value,) in unused) else None
-            self.layers.append(Layer(tuple(shares), tensors, padding, (width, len(group))))
-        # One gather and one split for each producer: a gather for each reader would make backward quadratic.
-        counts = [None, *[len(group) for group in groups]]
-        self.gathers = [
-            None if not shares or (rows := sum_lists(shares)) == list(range(count or 0)) else self.tensor(rows)
-            for shares, count in zip(wanted, counts)
-        ]
-        self.splits = [[len(share) for share in shares] for shares in wanted]
-
-    def tensor(self, values: Any, dtype: torch.dtype = torch.long) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(self.device, non_blocking=True)
-
-    def shares(self, producer: int, values: Tensor) -> Sequence[Tensor]:
-        rows, split = self.gathers[producer], self.splits[producer]
-        values = values if rows is None else values.index_select(0, rows)
-        return values.split(split) if len(split) > 1 else (values,)
-
-    def run(self, weights: Tensor, add: Callable[[Tensor], Tensor]) -> Tensor:
-        """From a row of log weights for each value of each variable, with the batch along the columns."""
-        made = [self.shares(0, weights)]
-        for inputs, tensors, padding, (width, count) in self.layers:
-            parts = [made[producer][share] for producer, share in inputs]
-            factors = parts[0] if len(parts) == 1 else torch.cat(parts) if parts else weights[:0]
-            if len(tensors) == 1:
-                scores = banks.sums_by_matrix(factors, tensors[0], False)
+            shape = (tensor(unused, dtype) if any(value for (value,) in unused) else None, width, count, places[group[0]])
+            column = {row: i for i, row in enumerate(sorted(set(rows)))}
+            if banks.sums_are_dense(width * count, len(column), len(rows)):
+                entries = (paths, [column[row] for row in rows], [1.0] * len(rows))
+                matrix = banks.incidence(entries, (width * count, len(column)), device, dtype)
+                self.layers.append(Layer(tensor(list(column)), matrix, None, *shape))
             else:
-                scores = banks.sums_by_index(factors, tensors[0], tensors[1], width * count)
+                self.layers.append(Layer(tensor(rows), None, tensor(paths), *shape))
+
+    def forward(self, weights: Sequence[Tensor], add: Add) -> tuple[Tensor, list[Any]]:
+        """The last sum, and what `flows` needs. Each of `weights` has the batch as its last axis."""
+        flat = [part.flatten(0, -2) for part in weights]
+        columns = flat[0].shape[1]
+        table = torch.cat([*flat, flat[0].new_zeros((self.size - self.layers[0].start, columns))])
+        shares = []
+        for rows, matrix, paths, padding, width, count, start in self.layers:
+            if matrix is not None:
+                scores = banks.sums_by_matrix(table.index_select(0, rows), matrix, False)
+            else:
+                scores = banks.sums_by_index(table, rows, paths, width * count)  # type: ignore[arg-type]
             scores = scores if padding is None else scores + padding
-            values = scores if width == 1 else add(scores.view(width, count, weights.shape[1]))
-            made.append(self.shares(len(made), values))
-        return values.squeeze(0)
+            values, *share = (scores, None, None) if width == 1 else add(scores.view(width, count, columns))
+            table[start : start + count] = values
+            shares.append(share)
+        return values[0], shares
+
+    def flows(self, arriving: Tensor, shares: list[Any], shapes: Sequence[Any]) -> list[Tensor]:
+        """The backward pass: how much of what is `arriving` at the last sum passes through each weight."""
+        table = arriving.new_zeros((self.size, len(arriving)))
+        table[-1] = arriving
+        for (rows, matrix, paths, _, _, count, start), (share, total) in zip(self.layers[::-1], shares[::-1]):
+            flow = table[start : start + count]
+            if share is not None:
+                flow = (share * (flow if total is None else flow / total)).flatten(0, 1)
+            spread = flow.index_select(0, paths) if matrix is None else banks.sums_by_matrix(flow, matrix.t(), False)  # type: ignore[arg-type]
+            table.index_add_(0, rows, spread)
+        parts = table[: self.layers[0].start].split([shape[:-1].numel() for shape in shapes])
+        return [part.view(shape) for part, shape in zip(parts, shapes)]
+
+    def log_probability(self, weights: Sequence[Tensor], by_autograd: bool = False) -> Tensor:
+        if by_autograd or is_traced():
+            return self.forward(weights, differentiable_log_sum)[0]
+        return _LogProbability.apply(self, *weights)
 
 
-def sum_lists(lists: Sequence[list[int]]) -> list[int]:
-    return [value for part in lists for value in part]
+class _LogProbability(torch.autograd.Function):
+    """Autograd would record ten operations in each layer, which on a small batch is most of the time."""
+
+    @staticmethod
+    def forward(context: Any, layers: Layers, *weights: Tensor) -> Tensor:
+        result, shares = layers.forward(weights, log_sum)
+        context.layers, context.count = layers, len(weights)
+        context.save_for_backward(*weights, *[part for share in shares for part in share])
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, arriving: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+        saved = context.saved_tensors
+        weights, shares = saved[: context.count], saved[context.count :]
+        if not torch.is_grad_enabled():
+            return None, *context.layers.flows(arriving, list(zip(shares[::2], shares[1::2])), [w.shape for w in weights])
+        result = context.layers.log_probability(weights, by_autograd=True)  # a second derivative is wanted
+        found = iter(torch.autograd.grad(result, [w for w in weights if w.requires_grad], arriving, create_graph=True))
+        return None, *[next(found) if part.requires_grad else None for part in weights]
 
 
 def _scheduled(sums: list[list[Path]], overhead: float) -> list[list[int]]:

@@ -120,27 +120,26 @@ class _Joint:
         axes = (*shared_batch(goal, rules), *(free_axes(goal) if keep_free else ()))
         if len(axes) > 1:
             raise LogicError('mode="semantic" gives results along one axis. Quantify the other free variables.')
-        self.axes = axes
+        self.axes, self.rows = axes, axes[0].size if axes else None
         self.formulas = [rule.node if keep_free else _closed(rule) for rule in rules]
         self.expansion = Expansion(spaces, axes[0] if axes else None)
         self.program = program = Program(self.expansion, self.formulas, [rule.stated.name for rule in rules])
-        self.compiled = t.Once(program, (t.whole(kernels.together, *program.sizes), *program.data), None)
+        self.compiled = t.Once(program, (t.Size(kernels.together, tuple(program.sizes), None), *program.data), None)
 
     def tensor(self, family: Family) -> Node:
         if family.reading == "evidence":
             return family.tensor
         tensor = t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None) if family.guarded else family.tensor
-        tensor = self.spaces.careful.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
+        tensor = self.spaces.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
         if family.reading == "exclusive":
             return t.Same(families.checked_distribution, (tensor, t.Context("checks")), family.site)
         return tensor
 
     def problem(self) -> Node:
         program = self.program
-        rows = self.axes[0].size if self.axes else None
-        values = t.whole(kernels.together, *[family.values for family in program.families])
+        values = t.size(kernels.together, *[family.values for family in program.families])
         like = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
-        problem = t.whole(Problem, self.compiled, rows, values, like, *map(self.tensor, program.families))
+        problem = t.whole(Problem, self.compiled, self.rows, values, like, *map(self.tensor, program.families))
         return t.whole(_after, problem, *self.expansion.checks) if self.expansion.checks else problem
 
     def poison(self) -> Node | None:
@@ -179,13 +178,13 @@ def _closed(rule: Resolved) -> Node:
 
 def joint_probability(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> Node:
     joint = _Joint(goal, spaces, rules, keep_free)
-    log = t.select(t.whole(Problem.log_probability, joint.problem()), joint.axes)
+    log = t.select(t.Table(t.whole(Problem.log_probability, joint.problem()), 1, joint.rows, None, None), joint.axes)
     poison = joint.poison()
     return Logarithm(log if poison is None else t.each(torch.add, log, poison), False)
 
 
 def problem(goal: Goal, spaces: Spaces) -> Node:
-    joint = _Joint(goal, spaces, goal.rules, False)
+    joint = _Joint(goal, spaces.careful, goal.rules, False)
     poison = joint.poison()
     return joint.problem() if poison is None else t.whole(_refuse_nan, joint.problem(), t.Closed(joint.axes, poison), t.Context("checks"))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
@@ -22,7 +21,7 @@ from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, can_peek, is_log_zero
 
 IGNORED = -100  # a target that is not known, as in cross_entropy
 _LARGE_BATCH = 256
-_LAYER_COST = {False: 160, True: 16}  # in paths, for a small batch and a large one
+_LAYER_COST = {False: 240, True: 20}  # in paths, for a small batch and a large one
 _ACCELERATOR_LAYER_COST = 2000
 
 
@@ -60,7 +59,7 @@ class Compiled:
     def build_layers(self, key: Any) -> layers.Layers:
         shapes, is_large, device, dtype = key
         overhead = _LAYER_COST[is_large] if device.type == "cpu" else _ACCELERATOR_LAYER_COST
-        return layers.Layers(self.sums(overhead), self.row_finder(shapes), overhead, device, dtype)
+        return layers.Layers(self.sums(overhead), self.row_finder(shapes), sum(map(math.prod, shapes)), overhead, device, dtype)
 
 
 class Problem:
@@ -74,18 +73,20 @@ class Problem:
         for family, tensor, values in zip(self.families, self.tensors, self.values):
             weights = family.log_weights(tensor, values, soft)
             found.append(weights if family.batch_dim is not None else weights.expand(*weights.shape[:-1], columns))
-        return found
+        return found or [self.zero.expand(0, columns)]
 
-    def run(self, weights: Sequence[Tensor], add: Any = layers.log_sum) -> Tensor:
-        flat = [part.flatten(0, -2) for part in weights]
-        joined = flat[0] if len(flat) == 1 else torch.cat(flat) if flat else self.zero.expand(0, 1 if self.rows is None else self.rows)
-        shapes = tuple([tuple([int(size) for size in part.shape[:-1]]) for part in weights])
-        is_large = not torch.compiler.is_compiling() and joined.shape[1] > _LARGE_BATCH
-        key = (shapes, is_large, joined.device, joined.dtype)
-        if not torch.compiler.is_compiling() and type(joined) is not Tensor:  # fake tensors meet only their like
-            return self.compiled.build_layers(key).run(joined, add)
+    def layers(self, weights: Sequence[Tensor]) -> layers.Layers:
+        compiling, first = torch.compiler.is_compiling(), weights[0]
+        shapes = tuple([tuple([int(size) for size in part.shape[:-1]]) if compiling else part.shape[:-1] for part in weights])
+        dtype = torch.float64 if any(part.dtype == torch.float64 for part in weights) else torch.float32
+        key = (shapes, not compiling and first.shape[-1] > _LARGE_BATCH, first.device, dtype)
+        if not compiling and type(first) is not Tensor:  # fake tensors meet only their like
+            return self.compiled.build_layers(key)
         self.compiled.prepare(key)
-        return self.compiled.layers[key].run(joined, add)
+        return self.compiled.layers[key]
+
+    def run(self, weights: Sequence[Tensor], by_autograd: bool = False) -> Tensor:
+        return self.layers(weights).log_probability(weights, by_autograd)
 
     def per_row(self, values: Tensor) -> Tensor:
         return values[0] if self.rows is None else values
@@ -95,7 +96,7 @@ class Problem:
         pairs = zip(self.families, self.tensors)
         trained = [t for family, t in pairs if family.reading in ("probability", "exclusive") and t.requires_grad]
         if any(not can_peek(shares) or ((shares == 0) | (shares == 1)).any() for shares in trained):
-            soft = self.run([part.double() for part in self.log_weights(soft=True)], lambda scores: scores.logsumexp(0))
+            soft = self.run([part.double() for part in self.log_weights(soft=True)], by_autograd=True)
             result = result.detach() + torch.where(is_log_zero(result), 0, soft - soft.detach()).to(result.dtype)
         return self.per_row(result)
 
@@ -104,34 +105,35 @@ class Problem:
             if name:
                 yield position, name, family
 
-    def flows(self, weights: list[Tensor], add: Any, differentiable: bool) -> tuple[Tensor, Sequence[Tensor]]:
+    def flows(self, weights: list[Tensor], add: layers.Add) -> tuple[Tensor, Sequence[Tensor]]:
         """Which rows have a solution, and how much of the result passes through each weight."""
-        with _recording():
-            weights = [part if differentiable and part.requires_grad else part.detach().clone().requires_grad_() for part in weights]
-            result = self.run(weights, add)
-            feasible = ~is_log_zero(result.detach())
-            if not weights:
-                return feasible, []
-            flows = torch.autograd.grad(result, weights, feasible.to(result.dtype), create_graph=differentiable, materialize_grads=True)
-        return feasible, flows
+        if any(part.requires_grad for part in weights):
+            weights = [part if part.requires_grad else part.clone().requires_grad_() for part in weights]
+            result = self.run(weights, by_autograd=True)
+            feasible = ~is_log_zero(result)
+            return feasible, torch.autograd.grad(result, weights, feasible.to(result.dtype), create_graph=True)
+        circuit = self.layers(weights)
+        result, shares = circuit.forward(weights, add)
+        feasible = ~is_log_zero(result)
+        return feasible, circuit.flows(feasible.to(result.dtype), shares, [part.shape for part in weights])
 
     def decode(self) -> tuple[dict[str, Tensor], Tensor]:
         with torch.no_grad():
             weights = self.log_weights()
-            tops = [part.max(0) for part in weights]
+            tops = [part.amax(0) for part in weights]
         # With each variable's best value at 0, a path that skips the variable scores as if it took that value.
-        feasible, flows = self.flows([part - top.values for part, top in zip(weights, tops)], layers.best, False)
+        feasible, flows = self.flows([part - top for part, top in zip(weights, tops)], layers.best)
         decoded = {}
         for position, name, family in self.predicates():
-            taken, values = flows[position].max(0)
-            values = torch.where(feasible, torch.where(taken > 0, values, tops[position].indices), -1)
-            decoded[name] = family.restored(values if family.is_categorical else values == 1, self.rows is not None)
+            flow = flows[position]
+            scores = torch.where(flow.sum(0) > 0, flow, weights[position])
+            values = torch.where(feasible, scores.argmax(0), -1) if family.is_categorical else feasible & (scores[1] > scores[0])
+            decoded[name] = family.restored(values, self.rows is not None)
         return decoded, self.per_row(feasible)
 
     def marginals(self) -> dict[str, Tensor]:
         weights = self.log_weights()
-        differentiable = torch.is_grad_enabled() and any(part.requires_grad for part in weights)
-        _, flows = self.flows(weights, layers.log_sum, differentiable)
+        _, flows = self.flows(weights, layers.log_sum)
         marginals = {}
         for position, name, family in self.predicates():
             flow = flows[position]  # paths that skip a variable leave it as it was
@@ -189,9 +191,3 @@ def count_models(compiled: Compiled, *evidence: Tensor) -> int:
     for paths in compiled.sums(1):
         shares.append(sum(math.prod(shares[f] if type(f) is int else weights[f[0]][f[1]] for f in path) for path in paths))
     return int(shares[-1] * math.prod(free.values()))
-
-
-@contextmanager
-def _recording() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
