@@ -11,6 +11,7 @@ from logicc.logic import __all__ as _language
 from logicc.losses.combined import CombinedLoss
 from logicc.losses.expression import CompiledExpression
 from logicc.losses.logic_loss import LogicLoss
+from logicc.losses.reports import Report
 from logicc.losses.weights import Multiplier
 from logicc.tnorms import *  # noqa: F403
 from logicc.tnorms import __all__ as _back_ends
@@ -19,7 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "Function", "LimitError",
     "LinearThresholdUnitCompiler", "LogicCompiler", "LogicError", "LogicLoss", "Multiplier", "ParseError",
-    "Predicate", "SemanticLossCompiler", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
+    "Predicate", "Report", "SemanticLossCompiler", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
 ]  # fmt: skip
 __all__ += _language
 __all__ += _back_ends

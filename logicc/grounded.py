@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from logicc.api import RealLogicCompiler
-from logicc.compiler import results
+from logicc.compiler import planner, results
 from logicc.compiler.definition import Backend, Definition
-from logicc.compiler.planner import Member, Planner
+from logicc.compiler.planner import Member
 from logicc.compiler.signature import Inputs
+from logicc.compiler.tracing import Cache
 from logicc.errors import LogicError
 from logicc.grounding.abstraction import Abstraction
 from logicc.grounding.constant import rows_of
@@ -23,15 +24,15 @@ from logicc.losses import objectives
 
 _KEPT_FORMS = 256
 _BACKEND = RealLogicCompiler()._backend(Backend(RealLogicCompiler()))
-_forms: dict[Any, tuple[Definition, Planner]] = {}  # holds no tensor and no model
+_forms: dict[Any, tuple[Definition, Cache]] = {}  # holds no tensor and no model
 
 
 class _Evaluation:
     def __init__(self, member: Member) -> None:
         self.member = member
 
-    def _members(self) -> list[Member]:
-        return [self.member]
+    def _build(self, key: Any) -> Any:
+        return planner.build_plan([self.member], key)
 
 
 def value(expr: Expr) -> Tensor:
@@ -51,15 +52,15 @@ def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
     form = (trees, weights, *[(m.form(), callables.setdefault(m.identity(), len(callables))) for m in models.values()])
     known = _forms.get(form)
     if known is None:
-        known = _define([unflatten(list(rows)) for rows in trees], weights, abstraction), Planner()
+        known = _define([unflatten(list(rows)) for rows in trees], weights, abstraction), planner.plan_cache()
         if len(_forms) >= _KEPT_FORMS:
             _forms.clear()
         _forms[form] = known
-    definition, planner = known
+    definition, plans = known
     request = (objectives.satisfaction, "forall", False) if weights else (results.term_value if definition.as_term else results.truths,)
     inputs = Inputs(models.values())
     part = (request, 0, definition.signature(inputs, data, {}))
-    return planner.run(_Evaluation((definition, models)), (inputs.mode(), None, part), inputs)
+    return planner.run(plans, _Evaluation((definition, models)), (inputs.mode(), None, part), inputs)
 
 
 def _define(exprs: list[Expr], weights: tuple[float, ...] | None, abstraction: Abstraction) -> Definition:

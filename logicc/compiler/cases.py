@@ -21,6 +21,7 @@ from logicc.compiler.leaves import Leaves, Mask, both
 from logicc.compiler.nodes import Node, Site, axes_of, remembered, substitute, walk
 from logicc.compiler.normal import Logarithm, Quant
 from logicc.compiler.rewrites import on_cases, reindexed
+from logicc.compiler.sharding import distributed
 from logicc.compiler.tensors import Axis, const
 from logicc.errors import LimitError
 from logicc.tnorms.numerics import Dims, leading
@@ -32,13 +33,13 @@ _SPARSE, _SPARSE_FOR_MODELS = 0.15, 0.8  # the shares of kept cases under which 
 
 @dataclass(frozen=True)
 class Job:
-    """One reduction. Each of `views` names a method that turns the body into a tensor."""
+    """One reduction. Each of `views` is a method, or its name, that turns the body into a tensor."""
 
     reducer: Reducer
     over: tuple[Axis, ...]
     guards: tuple[Node, ...]
     body: Node
-    views: tuple[str, ...]
+    views: tuple[Any, ...]
     mask: Mask
     site: Site
     parameters: tuple[Node, ...] = ()
@@ -120,7 +121,7 @@ class Cases(Leaves):
         return inner | {axes_of((node.body, *node.guards))}
 
     def reduced(self, job: Job) -> Node:
-        if self.facts.shards and (shared := self.facts.shards.distribute(self, job)):
+        if self.shares and (shared := distributed(self, job)):
             return shared
         parts = (job.body, *job.guards)
         peaks = frozenset({axes_of(parts)}).union(*[self.peaks(part) for part in parts])
@@ -157,7 +158,8 @@ class Cases(Leaves):
     def private_calls(self, job: Job) -> list[Any]:
         """Calls over crossed variables that nothing else reads, so that they need not be made whole."""
         uses = self.facts.usage.calls
-        calls = [node for node in walk((job.body, *job.guards)) if isinstance(node, t.Call)]
+        nodes = walk((job.body, *job.guards), lambda node: not isinstance(node, t.Once | t.Tiles))
+        calls = [node for node in nodes if isinstance(node, t.Call)]
         return [call for call in calls if len(call.dims) > 1 and len(uses.get(call, "1")) == 1]
 
     def kept_by(self, job: Job) -> tuple[Mask, Mask]:
@@ -191,9 +193,12 @@ class Cases(Leaves):
         sparse = t.whole(_is_sparse, whole_mask, _SPARSE_FOR_MODELS if calls else _SPARSE)
         return t.Choose(sparse, lambda is_sparse: gathered() if is_sparse else self.dense(job), job.axes)
 
+    def bodies(self, job: Job, mask: Mask) -> tuple[Node, ...]:
+        return tuple([(getattr(type(self), v) if isinstance(v, str) else v)(self, job.body, mask) for v in job.views])
+
     def dense(self, job: Job) -> Node:
         keep, mask = self.kept_by(job)
-        bodies = tuple([getattr(self, view)(job.body, mask) for view in job.views])
+        bodies = self.bodies(job, mask)
         present = axes_of(bodies if keep is None else (*bodies, keep))
         used = tuple([axis for axis in job.over if axis in present])
         if not job.reducer.regroups or not used or used == job.over:
@@ -231,14 +236,13 @@ class Cases(Leaves):
 
     def invariants(self, job: Job, axis: Axis, moved: set[Any]) -> tuple[Node, ...]:
         """What every tile needs, to be computed once: whole tables, and quantifiers that ignore the axis."""
-        whole_tables = (t.Same, t.Output, t.Table, t.Tiles)
-        untiled = self.variant(self.peeks, False).dense(job)
+        whole_tables = (t.Same, t.Output, t.Table, t.Tiles, t.Once)
+        untiled = self.variant(tiles=False).dense(job)
         atoms = [node.source for node in walk((job.body, *job.guards)) if isinstance(node, Atom | t.Select)]
         found = walk([untiled, *atoms], lambda node: not isinstance(node, whole_tables) or moved & set(walk([node])))
         shared = [n for n in found if isinstance(n, whole_tables) and not moved & set(walk([n]))]
         if not job.guards and not moved:
-            bodies = [getattr(self, view)(job.body, job.mask) for view in job.views]
-            below = walk(bodies, lambda node: axis in node.axes or not isinstance(node, t.Choose | t.Dot))
+            below = walk(self.bodies(job, job.mask), lambda node: axis in node.axes or not isinstance(node, t.Choose | t.Dot))
             shared += [node for node in below if isinstance(node, t.Choose | t.Dot) and axis not in node.axes]
         return tuple(shared)
 
@@ -249,13 +253,15 @@ class Cases(Leaves):
         unit = Axis(const(1), job.over[0].tag, t.SHORT)
         return self.reduced(job.moved(unravelled(position, job.over), lambda call: False, over=(unit,)))
 
+    def top_class(self, atom: Atom) -> Node:
+        return t.select(t.Same(activations.top_class, (atom.source,), None), atom.indices[:-1], atom.site)
+
     def top_classes(self, node: Classes) -> tuple[Node, ...]:
         """The guards and the rest of the body, with each softmax term at its most likely class."""
         parts = (*node.guards, *node.body.children)
         for position in range(len(node.guards), len(node.guards) + len(node.over)):
             atom: Any = parts[position]
-            best = t.select(t.Same(activations.top_class, (atom.source,), None), atom.indices[:-1], atom.site)
-            parts = substitute(parts, {atom.indices[-1]: best})
+            parts = substitute(parts, {atom.indices[-1]: self.top_class(atom)})
         return (*parts[: len(node.guards)], *parts[len(node.guards) + len(node.over) :])
 
 

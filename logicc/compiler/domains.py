@@ -25,7 +25,8 @@ class Domains(Terms):
             return (*self.zipped(binder), False)
         domain = binder.domain
         if domain is None:
-            if self.entry(names[0]) is None:
+            may_be_bound = self.environment.lenient and not self.is_index(names[0], quantifier)
+            if self.entry(names[0]) is None and not may_be_bound:
                 return (*self.indexing(classes[0]), False)
             domain = binder.variables[0]
         elif domain.kind == "name" and domain.label in self.variables:
@@ -43,6 +44,16 @@ class Domains(Terms):
             columns = zip(self.columns(rows, binder), classes)
             return axis, [self.listed([self.term(e, known) for e in c], axis, binder) for c, known in columns], True
         return (*self.over_term(domain, binder), False)
+
+    def is_index(self, name: str, quantifier: Quantified) -> bool:
+        indices = []
+        for node in quantifier.walk():
+            if node.kind in ("apply", "item"):
+                symbol = self.environment.symbols.get(node.children[0].label) if node.kind == "apply" else None
+                indices += node.children[1 + (symbol.model.inputs if symbol else 0) :]
+        for index in indices:
+            indices += index.children if index.kind in ("arithmetic", "unary") else ()
+        return any(index.kind == "name" and index.label == name for index in indices)
 
     def indexed_classes(self, name: str, quantifier: Quantified) -> tuple[Any, ...] | None:
         """The classes of the first predicate that has the variable as its last selector."""

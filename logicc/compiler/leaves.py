@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from logicc.compiler import activations, kernels
 from logicc.compiler import tensors as t
@@ -29,7 +29,6 @@ class Facts:
     peaks: set[frozenset[Any]] = field(default_factory=set)  # the axes of the largest tensors
     variants: dict[Any, Any] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # the rewrites made, for `explain`
-    shards: Any = None
 
     def count_atoms(self, formulas: Iterable[Node]) -> None:
         self.atoms.update(node.source for node in walk(formulas) if isinstance(node, Atom))
@@ -44,18 +43,17 @@ def gathers(indices: Iterable[Node]) -> int:
 
 
 class Leaves(Negation):
-    def __init__(self, facts: Facts, peeks: bool, tiles: bool) -> None:
+    def __init__(self, facts: Facts, peeks: bool, tiles: bool, shares: bool) -> None:
         super().__init__()
         self.facts = facts
         self.peeks = peeks  # values may be read, to take a fast path where it is right
-        self.tiles = tiles  # some quantifier is past the memory budget
+        self.tiles = tiles  # some quantifier may be past the memory budget
+        self.shares = shares  # outermost quantifiers are split across ranks
+        facts.variants[peeks, tiles, shares] = self
 
-    def variant(self, peeks: bool, tiles: bool) -> Any:
-        if (peeks, tiles) == (self.peeks, self.tiles):
-            return self
-        if (peeks, tiles) not in self.facts.variants:
-            self.facts.variants[peeks, tiles] = type(self)(self.facts, peeks, tiles)
-        return self.facts.variants[peeks, tiles]
+    def variant(self, **changes: bool) -> Self:
+        key = tuple([changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares")])
+        return self.facts.variants.get(key) or type(self)(self.facts, *key)
 
     def prepared(self, atom: Atom, values: Node) -> Node:
         """Whole values, checked and in a type to compute with."""

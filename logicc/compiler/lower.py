@@ -36,7 +36,7 @@ class Plan:
         for slot, node in enumerate(given or ()):
             lowering.values[node] = lowering.value(t.Input(slot))
         lowering.ensure(outputs)
-        self.block = Block([lowering.value(node).op for node in outputs])
+        self.block = Block([lowering.value(node).op for node in outputs], traced=mode.traced)
         self.axes = [lowering.value(node).axes for node in outputs]
         self.checks = lowering.checks.number
         self.notes: dict[str, None] = {}  # for `explain`, as are the goals

@@ -38,7 +38,7 @@ class Control:
 class Block:
     """The steps that compute `outputs`, given that the values in `live` are in the frame."""
 
-    def __init__(self, outputs: Sequence[Op], live: frozenset[Op] = frozenset()) -> None:
+    def __init__(self, outputs: Sequence[Op], live: frozenset[Op] = frozenset(), traced: bool = False) -> None:
         self.ops = _in_order(outputs, live)
         self.outputs = tuple([op.number for op in outputs])
         self.constants = {op.number: op.value for op in self.ops if op.value is not ...}
@@ -59,7 +59,7 @@ class Block:
             elif op.once and live:
                 steps.append((_Once(function, inputs, op.number), None, op.number, dead))
             else:
-                steps.append((function, _getter(inputs), op.number, dead))
+                steps.append((function, inputs if traced else _getter(inputs), op.number, dead))
             current.add(op)
             current.difference_update(ending.get(op, ()))
         self.steps = tuple(steps)
@@ -72,6 +72,8 @@ class Block:
                 frame[result] = function(frame)
             elif type(inputs) is int:
                 frame[result] = function(frame[inputs])
+            elif type(inputs) is tuple:  # torch.compile cannot follow an itemgetter
+                frame[result] = function(*[frame[number] for number in inputs])
             else:
                 frame[result] = function(*inputs(frame))
             if observer is not None:
@@ -124,7 +126,7 @@ class Branching(Control):
         self.ahead = ahead  # keys to build for now, because a tracer cannot follow the building
 
     def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
-        blocks = {key: Block([self.build(key)], live) for key in self.ahead}
+        blocks = {key: Block([self.build(key)], live, traced=True) for key in self.ahead}
         chooser, is_flag = op.inputs[0].number, bool(self.ahead)
 
         def run(frame: Frame) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor
 from logicc.compiler import kernels
 from logicc.compiler import tensors as t
 from logicc.compiler.cases import fits
+from logicc.compiler.collectives import is_distributed
 from logicc.compiler.definition import Definition
 from logicc.compiler.leaves import Facts
 from logicc.compiler.lower import Plan
@@ -21,11 +22,12 @@ from logicc.compiler.nodes import Node, building
 from logicc.compiler.normal import Normaliser
 from logicc.compiler.resolve import Resolved
 from logicc.compiler.scope import Environment, LengthMismatch
-from logicc.compiler.sharding import Shards
+from logicc.compiler.sharding import local_calls
 from logicc.compiler.signature import Inputs, Mode
 from logicc.compiler.spaces import Spaces
 from logicc.compiler.subsumption import share_tables
 from logicc.compiler.terms import Usage
+from logicc.compiler.tracing import Cache
 from logicc.grounding.models import Model
 from logicc.tnorms.operators import Operators
 
@@ -62,8 +64,6 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
     mode, table = Mode(*mode), {}  # type: ignore[var-annotated]
     with building(table):
         facts = Facts(Usage(), mode.traced)
-        if any(definition.sharded for definition, _ in members):
-            facts.shards = Shards()
         runners: dict[Any, Any] = {}
         goals = []
         for (definition, models), (_, first_slot, signature) in zip(members, parts):
@@ -72,31 +72,29 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
             rules = definition.resolve(environment, facts.usage)
             environment.symbols = {}  # a plan must not keep models alive
             goals.append(Goal(definition, environment, rules, definition.backend.operators()))
-        shared = iter(share_tables(tuple([rule.node for goal in goals for rule in goal.rules]), facts.usage))
+        roots = share_tables(tuple([rule.node for goal in goals for rule in goal.rules]), facts.usage)
+        shares = any(definition.sharded for definition, _ in members) and is_distributed()
+        rewritten = iter(local_calls(roots) if shares else roots)
         for goal in goals:
-            goal.rules = [replace(rule, node=next(shared)) for rule in goal.rules]
+            goal.rules = [replace(rule, node=next(rewritten)) for rule in goal.rules]
         facts.count_atoms(rule.node for goal in goals for rule in goal.rules)
         # Ranks must take the same steps, so none may act on what it sees.
-        peeks = mode.device.type == "cpu" and not mode.traced and not facts.shards
-        first = facts.variants[peeks, False] = Spaces(facts, peeks, False)
+        first = Spaces(facts, mode.device.type == "cpu" and not mode.traced and not shares, shares, shares)
 
         def results(spaces: Spaces) -> Node:
             nodes = [request[0](goal, spaces, *request[1:]) for goal, (request, _, _) in zip(goals, parts)]
-            node = join(nodes) if join else nodes[0]
-            return facts.shards.in_step(node) if facts.shards else node
+            return join(nodes) if join else nodes[0]
 
-        def checked(tiles: bool) -> Node:
-            node = results(first.variant(peeks, tiles))
-            if not peeks:
-                return node
+        def checked(spaces: Spaces) -> Node:
+            node = results(spaces)
             # The fast forms assume finite logits.
-            return t.Rescue(is_finite, (node, node), lambda: results(first.variant(False, tiles)))
+            return t.Rescue(is_finite, (node, node), lambda: results(spaces.careful)) if spaces.peeks else node
 
-        root = checked(False)
+        root = dense = checked(first)
         counts = _uncertain_counts(facts.peaks)
-        if counts and not mode.traced and not lenient:
-            key = t.size(fits, t.Context("device"), *counts)
-            root = t.Choose(key, lambda all_fit: checked(not all_fit), frozenset())
+        if counts and not (mode.traced or lenient or shares):
+            key = t.Size(fits, (t.Context("device"), *counts), None)
+            root = t.Choose(key, lambda all_fit: dense if all_fit else checked(first.variant(tiles=True)), frozenset())
         plan = Plan([root], mode, table)
         plan.notes, plan.goals = facts.notes, goals
         return plan
@@ -113,24 +111,13 @@ def _uncertain_counts(peaks: set[frozenset[Any]]) -> list[Node]:
     return list(dict.fromkeys(counts))
 
 
-class Planner:
-    """A cache of plans. Copies and pickles of it are empty, since plans can always be built again."""
+def plan_cache() -> Cache:
+    return Cache(_KEPT_PLANS)
 
-    def __init__(self) -> None:
-        self.plans: dict[Any, Plan] = {}
-        self.traced: list[tuple[Any, Plan]] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Planner, ()
-
-    def run(self, owner: Any, key: Any, inputs: Inputs) -> Any:
-        plan = self.plans.get(key)
-        try:
-            if plan is None:
-                plan = build_plan(owner._members(), key)
-                if len(self.plans) >= _KEPT_PLANS:
-                    self.plans = {}
-                self.plans[key] = plan
-            return plan.run(inputs.values)[0]
-        except LengthMismatch as mismatch:
-            raise mismatch.worded(inputs.values) from None
+def run(cache: Cache, owner: Any, key: Any, inputs: Inputs) -> Any:
+    """`owner._build(key)` makes the plan if it is not in the cache."""
+    try:
+        return cache.get(owner, key, inputs.compiling).run(inputs.values)[0]
+    except LengthMismatch as mismatch:
+        raise mismatch.worded(inputs.values) from None

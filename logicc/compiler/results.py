@@ -12,6 +12,7 @@ from logicc.compiler.normal import Gate, gate, power_of
 from logicc.compiler.planner import Goal
 from logicc.compiler.resolve import Resolved
 from logicc.compiler.scope import LengthMismatch
+from logicc.compiler.sharding import own_rows
 from logicc.compiler.spaces import Spaces
 from logicc.logic.quantifiers import free_leaves
 from logicc.tnorms.operators import Aggregate
@@ -36,9 +37,9 @@ def free_axes(goal: Goal) -> tuple[Any, ...]:
     return tuple(axes.values())
 
 
-def by_row(spaces: Spaces, node: Node, axes: Sequence[Any]) -> Node:
+def by_row(node: Node, axes: Sequence[Any]) -> Node:
     """A result as a whole tensor. With sharded rows, each rank gets its own."""
-    return spaces.facts.shards.own_rows(node, axes) if spaces.facts.shards else t.Closed(tuple(axes), node)
+    return own_rows(t.Closed(tuple(axes), node), axes)
 
 
 def all_rules(aggregate: Aggregate, truths: Sequence[Node], weights: Sequence[float]) -> Node:
@@ -62,12 +63,12 @@ def rule_truths(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free
 def truths(goal: Goal, spaces: Spaces) -> Node:
     weights = [rule.weight for rule in goal.definition.rules]
     node = all_rules(goal.operators.forall, rule_truths(goal, spaces, goal.rules, True), weights)
-    return by_row(spaces, spaces.truth(node, None), (*shared_batch(goal), *free_axes(goal)))
+    return by_row(spaces.truth(node, None), (*shared_batch(goal), *free_axes(goal)))
 
 
 def booleans(goal: Goal, spaces: Spaces) -> Node:
     node = Connective("and", tuple([rule.node for rule in goal.rules]), None)
-    return by_row(spaces, spaces.holds(node, None), (*shared_batch(goal), *free_axes(goal)))
+    return by_row(spaces.holds(node, None), (*shared_batch(goal), *free_axes(goal)))
 
 
 def term_value(goal: Goal, spaces: Spaces) -> Node:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from logicc.compiler import kernels
+from logicc.compiler.collectives import own_length
 from logicc.compiler.nodes import Node, Site, walk
+from logicc.compiler.signature import SHARDED
 from logicc.compiler.tensors import (
     BATCH,
     LONG,
@@ -18,6 +20,7 @@ from logicc.compiler.tensors import (
     Size,
     Table,
     const,
+    gathered,
     select,
     size_of,
     whole,
@@ -69,7 +72,6 @@ class Environment:
     used: dict[str, None] = field(default_factory=dict)
     classes_used: set[str] = field(default_factory=set)
     atoms: dict[Any, Any] = field(default_factory=dict)  # those resolved so far
-    sharded: Callable[[Node, Any], Node] | None = None
 
 
 class Scope:
@@ -111,13 +113,13 @@ class Scope:
     def source(self, entry: Any, rank: int | None = None, classes: int | None = None, site: Any = None) -> Node:
         if entry[0] == "unbound":
             return Table(Unbound(entry[1]), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
-        _, slot, ndim, _, first, _, _ = entry
+        _, slot, ndim, _, first, how_many, _ = entry
         rank = ndim if rank is None else rank
-        tensor: Node = Input(slot)
+        if how_many == SHARDED:
+            counts = Input(first + 1)
+            return gathered(Table(Input(slot), rank, Size(own_length, (counts,), None), classes, site), counts, 0)
         rows = Size(kernels.dimension, (Input(first), const(0)), Site.NOWHERE) if rank else None
-        if self.environment.sharded:
-            tensor, rows = self.environment.sharded(tensor, rows)  # type: ignore[misc]
-        return Table(tensor, rank, rows, classes, site)
+        return Table(Input(slot), rank, rows, classes, site)
 
     def batch_axis(self, name: str, source: Node, expr: Expr) -> Axis:
         return self.join_batch(name, Axis(size_of(source, 0), "batch", BATCH), expr)
@@ -154,7 +156,7 @@ class Scope:
     def individuals(self, name: str, entry: Any, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
         """A variable over the rows of a binding, which all have one length."""
         axes: list[Axis] = []
-        rank = SHORT + entry[5] if entry[0] == "tensor" else LONG
+        rank = SHORT + abs(entry[5]) if entry[0] == "tensor" else LONG
 
         def axis_for(source: Node) -> Axis:
             if not axes:
@@ -179,7 +181,7 @@ class LengthMismatch(Exception):
         self.slots = [node.slot for size in sizes for node in walk([size]) if isinstance(node, Input)]
 
     def worded(self, inputs: Sequence[Any]) -> LogicError:
-        lengths = " and ".join(str(len(inputs[slot])) for slot in self.slots)
+        lengths = " and ".join(str(len(inputs[slot]) if hasattr(inputs[slot], "shape") else inputs[slot]) for slot in self.slots)
         return self.site.error(
             f"The rows of {' and '.join(self.names)} are paired, but there are {lengths} of them. Nothing "
             "broadcasts: make the lengths equal, pass a number or a Constant to serve every row, or quantify."

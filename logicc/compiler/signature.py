@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from logicc.compiler import collectives
 from logicc.errors import LogicError
 from logicc.grounding.constant import rows_of, to_tensor
 from logicc.logic.quantifiers import read_values, types_of
@@ -16,6 +17,7 @@ from logicc.logic.symbols import Individuals
 from logicc.logic.tree import Expr, Held, normal_name
 
 _FEW, _MANY = 16, 2048
+SHARDED = -1  # in place of how many rows there are
 _CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
 
@@ -33,6 +35,8 @@ class Inputs:
     ("number", slot, type), ("value", value), ("range", range), ("listed", values, types),
     ("bundle", container type, keys, entries), ("constant", entry), ("variable", entry)
     """
+
+    sharding = False
 
     def __init__(self, first: Iterable[Any] = ()) -> None:
         self.values: list[Any] = list(first)
@@ -86,22 +90,40 @@ class Inputs:
         """What a dict or tuple holds beside tensors reaches the model untouched."""
         return self.describe(name, value) if holds_tensors(value) else ("number", self.add(value), object)
 
-    def tensor(self, tensor: Tensor, length: Any = None) -> tuple[Any, ...]:
-        if self.compiling:
-            return self.traced_tensor(tensor)
+    def tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        if self.compiling or self.sharding:
+            return self.sharded_tensor(tensor) if self.sharding else self.traced_tensor(tensor)
         entry = self.entries.get(id(tensor))
         if entry is None:
             slot, shape = self.note(tensor), tensor.shape
             if type(tensor) not in _ORDINARY:
                 self.traced = True
             if shape:
-                first = self.lengths.setdefault(shape[0] if length is None else length, slot)
-                few = 1 if length else 0 if shape[0] < _FEW else 1 if shape[0] < _MANY else 2
+                first = self.lengths.setdefault(shape[0], slot)
+                few = 0 if shape[0] < _FEW else 1 if shape[0] < _MANY else 2
                 entry = "tensor", slot, len(shape), tensor.dtype, first, few, len(shape) > 1 and shape[-1] == 1
             else:
                 entry = "tensor", slot, 0, tensor.dtype, slot, 1, False
             self.entries[id(tensor)] = entry
         return entry
+
+    def shard(self, name: str, value: Any) -> tuple[Any, ...]:
+        """Describe a binding whose rows are split across ranks. In a single process that changes nothing."""
+        self.sharding = collectives.is_distributed()
+        entry = self.describe(name, value)
+        self.sharding = False
+        return entry
+
+    def sharded_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The next slot gets every rank's length. All ranks must arrive at one description."""
+        if not tensor.dim():
+            raise LogicError("A sharded binding needs rows, but this one is a single number.")
+        if -id(tensor) not in self.entries:
+            slot, counts = self.note(tensor), collectives.lengths(tensor)
+            first = self.lengths.setdefault(counts, self.add(counts) - 1)
+            narrow = tensor.dim() > 1 and tensor.shape[-1] == 1
+            self.entries[-id(tensor)] = "tensor", slot, tensor.dim(), tensor.dtype, first, SHARDED, narrow
+        return self.entries[-id(tensor)]
 
     def traced_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         """The same, without hashing: that would fix the tensor and its sizes in the compiled graph."""

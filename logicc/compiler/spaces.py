@@ -51,7 +51,7 @@ class Spaces(Classical):
     @property
     def careful(self) -> Spaces:
         """The variant that is right without looking at any value."""
-        return self.variant(False, self.tiles)
+        return self.variant(peeks=False)
 
     def joined(self, node: Gate | Quant, reducer: Reducer, views: tuple[str, ...], mask: Mask) -> Node:
         """The operands of a gate, or the cases of a quantifier, through a reducer."""
@@ -121,7 +121,7 @@ class Spaces(Classical):
     def contracted(self, node: Quant, factors: tuple[Node, ...], mask: Mask) -> Node:
         def branch(precise: bool) -> Node:
             if not precise:
-                return self.variant(self.peeks, not self.facts.traced).joined(node, ops.POWER_MEAN, ("truth",), mask)
+                return self.variant(tiles=not self.facts.traced).joined(node, ops.POWER_MEAN, ("truth",), mask)
             self.facts.notes["a p-mean of a product is a matrix product"] = None
             return contraction.contracted(node, [self.truth(factor, mask) for factor in factors])
 

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
-from logicc.compiler import kernels
+from logicc.compiler import collectives, kernels
 from logicc.compiler.nodes import NO_AXES, Node, Site, axes_of, substitute
 from logicc.tnorms.operators import Reducer
 
@@ -257,9 +257,27 @@ class Table(Node):
     site: Site | None
 
 
+class Total(Size):
+    """The length of an axis whose rows are split across ranks. Its operand is their counts."""
+
+
+class Gathered(Once):
+    """The rows of all ranks, joined along `dim`."""
+
+    @property
+    def dim(self) -> int:
+        return self.operands[2].fields[0]
+
+
+def gathered(own: Node, counts: Node, dim: int) -> Node:
+    return Gathered(collectives.all_rows, (own, counts, const(dim)), None)
+
+
 def size_of(source: Node, dim: int, site: Site | None = None) -> Node:
     """The size of a dimension, as the same node wherever it is known to be the same."""
-    if isinstance(source, Same):
+    if isinstance(source, Gathered) and dim == source.dim:
+        return Total(sum, source.operands[1:2], None)
+    if isinstance(source, Same | Gathered):
         return size_of(source.operands[0], dim, site)
     if isinstance(source, Stack):
         return size_of(source.parts[0], dim - 1, site) if dim else const(len(source.parts))

@@ -1,24 +1,14 @@
-"""Lets plans and circuits be built while torch.compile, torch.func or fake tensors are at work."""
+"""Lets plans and circuits be built and kept while torch.compile, torch.func or fake tensors are at work."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-
-_Function = TypeVar("_Function", bound=Callable[..., None])
-
-
-def ahead_of_tracing(function: _Function) -> _Function:
-    """Have torch.compile run a function instead of tracing it.
-
-    This is `torch.compiler.assume_constant_result`, without the second that importing the compiler takes.
-    """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @contextmanager
@@ -26,3 +16,43 @@ def untraced() -> Iterator[None]:
     """Tensors made here are ordinary ones, fit to be kept between calls."""
     with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
         yield
+
+
+def concrete(sizes: Any) -> Any:
+    """Nested tuples of sizes as plain numbers. Under torch.compile, this specialises the graph to them."""
+    return tuple([concrete(size) for size in sizes]) if isinstance(sizes, tuple) else operator.index(sizes)
+
+
+class Cache:
+    """What `owner._build(key)` gave for the latest keys. Copies and pickles of it are empty."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.values: dict[Any, Any] = {}
+        self.attributes: dict[Any, str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cache, (self.capacity,)
+
+    def get(self, owner: Any, key: Any, compiling: bool) -> Any:
+        if compiling:
+            return getattr(self, _attribute_for(self, owner, key))
+        value = self.values.get(key)
+        if value is None:
+            with untraced():
+                value = owner._build(key)
+            self.values = dict([*self.values.items(), (key, value)][-self.capacity :])
+        return value
+
+
+def _attribute_for(cache: Cache, owner: Any, key: Any) -> str:
+    """torch.compile reads a dict once, but each attribute when it meets it. These are never dropped."""
+    if key not in cache.attributes:
+        name = f"traced_{len(cache.attributes)}"
+        setattr(cache, name, cache.get(owner, key, False))
+        cache.attributes[key] = name
+    return cache.attributes[key]
+
+
+# As `torch.compiler.assume_constant_result`, without the second that importing the compiler takes.
+_attribute_for._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -21,7 +21,7 @@ from logicc.compiler.resolve import Resolved
 from logicc.compiler.results import free_axes, shared_batch
 from logicc.compiler.signature import Mode
 from logicc.compiler.spaces import Spaces
-from logicc.compiler.tracing import ahead_of_tracing, untraced
+from logicc.compiler.tracing import Cache, concrete
 from logicc.errors import ConflictError, LogicError
 from logicc.exact import families
 from logicc.exact.circuit import Compilation, minimal_conflict
@@ -46,22 +46,17 @@ class Program:
         self.data = [table for table in expansion.tables if not table.fixed]
         self.sizes = list(dict.fromkeys([*expansion.sizes, *sizes_in(self.fixed)]))
         self.plan = Plan(self.fixed, Mode(torch.device("cpu"), torch.float64, False), current_table(), self.sizes)
-        self.compiled: dict[Any, Compiled] = {}
+        self.compiled = Cache(8 if self.data else _KEPT)
         self.__name__ = "decision diagram"
 
     def __call__(self, sizes: tuple[Any, ...], *data: Tensor) -> Compiled:
-        key = (tuple([size if isinstance(size, tuple) else int(size) for size in sizes]), *[_frozen(d.tolist()) for d in data])
-        self.prepare(key)
-        return self.compiled[key]
+        compiling = torch.compiler.is_compiling()
+        key = (concrete(sizes) if compiling else sizes, *[_frozen(table.tolist()) for table in data])
+        return self.compiled.get(self, key, compiling)
 
-    @ahead_of_tracing
-    def prepare(self, key: Any) -> None:
-        if key not in self.compiled:
-            with untraced(), deep_recursion():
-                compiled = self.compile(key[0], key[1:])
-            if len(self.compiled) >= (8 if self.data else _KEPT):
-                del self.compiled[next(iter(self.compiled))]
-            self.compiled[key] = compiled
+    def _build(self, key: Any) -> Compiled:
+        with deep_recursion():
+            return self.compile(key[0], key[1:])
 
     def compile(self, sizes: Sequence[Any], data: Sequence[Any]) -> Compiled:
         tables = [table.tolist() for table in self.plan.run(sizes)]

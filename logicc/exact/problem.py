@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.checks import Checks
-from logicc.compiler.tracing import ahead_of_tracing, untraced
+from logicc.compiler.tracing import Cache, concrete
 from logicc.errors import LogicError, suggestion
 from logicc.exact import layers
 from logicc.exact.families import Family
@@ -32,7 +32,7 @@ class Compiled:
         self.parts, self.diagrams, self.families, self.names = parts, diagrams, families, names
         self.keys: list[Any] = list(ground.variables)
         self.sizes = ground.sizes
-        self.layers: dict[Any, layers.Layers] = {}
+        self.layers = Cache(8)
 
     def sums(self, overhead: float) -> list[Any]:
         return Sums(self.parts, max(overhead / max(self.diagrams, 1), 4)).sums
@@ -50,13 +50,7 @@ class Compiled:
 
         return row_of
 
-    @ahead_of_tracing
-    def prepare(self, key: Any) -> None:
-        if key not in self.layers:
-            with untraced():
-                self.layers[key] = self.build_layers(key)
-
-    def build_layers(self, key: Any) -> layers.Layers:
+    def _build(self, key: Any) -> layers.Layers:
         shapes, is_large, device, dtype = key
         overhead = _LAYER_COST[is_large] if device.type == "cpu" else _ACCELERATOR_LAYER_COST
         return layers.Layers(self.sums(overhead), self.row_finder(shapes), sum(map(math.prod, shapes)), overhead, device, dtype)
@@ -77,13 +71,12 @@ class Problem:
 
     def layers(self, weights: Sequence[Tensor]) -> layers.Layers:
         compiling, first = torch.compiler.is_compiling(), weights[0]
-        shapes = tuple([tuple([int(size) for size in part.shape[:-1]]) if compiling else part.shape[:-1] for part in weights])
+        shapes = tuple([concrete(tuple(part.shape[:-1])) if compiling else part.shape[:-1] for part in weights])
         dtype = torch.float64 if any(part.dtype == torch.float64 for part in weights) else torch.float32
         key = (shapes, not compiling and first.shape[-1] > _LARGE_BATCH, first.device, dtype)
         if not compiling and type(first) is not Tensor:  # fake tensors meet only their like
-            return self.compiled.build_layers(key)
-        self.compiled.prepare(key)
-        return self.compiled.layers[key]
+            return self.compiled._build(key)
+        return self.compiled.layers.get(self.compiled, key, compiling)
 
     def run(self, weights: Sequence[Tensor], by_autograd: bool = False) -> Tensor:
         return self.layers(weights).log_probability(weights, by_autograd)

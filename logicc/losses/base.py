@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from torch import nn
 
+from logicc.compiler import planner
 from logicc.compiler.definition import Definition
-from logicc.compiler.planner import Member, Planner, Request
+from logicc.compiler.planner import Member, Request
 from logicc.compiler.signature import Inputs, holds_tensors
 from logicc.grounding.storage import Storage
 from logicc.losses.explanation import Explanation, explain
@@ -35,10 +36,13 @@ class Planned(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self._planner = Planner()
+        self._plans = planner.plan_cache()
 
     def _members(self) -> list[Member]:
         raise NotImplementedError
+
+    def _build(self, key: Any) -> Any:
+        return planner.build_plan(self._members(), key)
 
     @property
     def trainable_parameters(self) -> list[nn.Parameter]:
@@ -77,7 +81,7 @@ class Rules(Planned):
         """The `extra` values come first among the plan's inputs."""
         inputs = Inputs(extra)
         part = self._part(inputs, request, positional, keywords)
-        return self._planner.run(self, (inputs.mode(), None, part), inputs)
+        return planner.run(self._plans, self, (inputs.mode(), None, part), inputs)
 
     def _check_ahead(self) -> None:
         """Raise what can be known to be wrong before any call."""
@@ -93,7 +97,7 @@ class Rules(Planned):
         for name, value in vars(self).items():
             if isinstance(value, dict | set):  # the tables of nn.Module
                 vars(result)[name] = copy.copy(value)
-        result._definition, result._planner = definition, Planner()
+        result._definition, result._plans = definition, planner.plan_cache()
         result.symbols = Storage(self.symbols.models(), {**earlier, **stored})
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from logicc.compiler import planner
 from logicc.compiler import tensors as t
 from logicc.compiler.nodes import Node
 from logicc.compiler.planner import Member
@@ -116,7 +117,7 @@ class CombinedLoss(Planned):
 
     def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
         inputs = Inputs()
-        return self._planner.run(self, self._key(inputs, join, bindings, options), inputs)
+        return planner.run(self._plans, self, self._key(inputs, join, bindings, options), inputs)
 
     def per_loss(self, bindings: Mapping[str, Any], **options: Any) -> dict[str, Tensor]:
         """Each member's own unweighted loss, by name."""

@@ -85,7 +85,7 @@ class _Objective:
             return self.summed(post, reduction == "mean")
         if reduction is None and quantify != "none":
             return self.losses(self.over_batch(forall if quantify == "forall" else operators.exists), self.weights, post)
-        return by_row(self.spaces, self.losses(self.truths, self.weights, post), shared_batch(self.goal, self.rules))
+        return by_row(self.losses(self.truths, self.weights, post), shared_batch(self.goal, self.rules))
 
 
 def _weighted(nodes: Sequence[Node], weights: Sequence[float]) -> Node:
@@ -98,7 +98,7 @@ def _whole_set(goal: Goal, spaces: Spaces) -> _Objective:
 
 def satisfaction(goal: Goal, spaces: Spaces, quantify: str, in_logs: bool) -> Node:
     node = (spaces.gain if in_logs else spaces.truth)(_whole_set(goal, spaces).truth(quantify), None)
-    return by_row(spaces, node, shared_batch(goal)) if quantify == "none" else node
+    return by_row(node, shared_batch(goal)) if quantify == "none" else node
 
 
 def _post(post: str | int | None) -> Any:

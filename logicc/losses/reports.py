@@ -1,5 +1,169 @@
+"""`Report`: which rule fails, how often, and where."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from logicc.errors import LogicError, suggestion
+from logicc.losses import cases_report
 from logicc.losses.base import Rules
+
+_FIGURES = ("violation_rate", "coverage", "conditional_violation_rate", "mean_truth")
+_HEADINGS = ("rule", "cases", "violated", "premise holds", "violated then", "mean truth", "worst case")
+_VACUOUS = "VACUOUS: the premise never holds"
+
+
+@dataclass(frozen=True)
+class WorstCase:
+    """`variables` has each variable's value, class name or row in its domain. `atoms` has truths, or classes."""
+
+    row: int | None
+    variables: dict[str, Any]
+    atoms: dict[str, Any]
+    truth: float
+    violated: bool
+
+    def __str__(self) -> str:
+        where = [f"row {self.row}"] * (self.row is not None) + [f"{name}={value}" for name, value in self.variables.items()]
+        atoms = [f"{text}={value:.2f}" if isinstance(value, float) else f"{text}={value}" for text, value in self.atoms.items()]
+        return ": ".join(filter(None, [", ".join(where), ", ".join(atoms)]))
+
+
+@dataclass(frozen=True)
+class RuleReport:
+    """A case is one row with one value for each outermost `forall` variable that the guards keep."""
+
+    formula: str
+    rows: int
+    cases: int
+    violations: int
+    covered: int
+    total_truth: float
+    worst: tuple[WorstCase, ...]
+
+    @property
+    def violation_rate(self) -> float:
+        return self.violations / max(self.cases, 1)
+
+    @property
+    def coverage(self) -> float:
+        """The share of cases whose premise holds: all, for a rule that is no implication."""
+        return self.covered / max(self.cases, 1)
+
+    @property
+    def conditional_violation_rate(self) -> float:
+        return self.violations / max(self.covered, 1)
+
+    @property
+    def mean_truth(self) -> float:
+        return self.total_truth / self.cases if self.cases else 1.0
+
+    @property
+    def vacuous(self) -> bool:
+        """Whether the rule is met only because it never applies."""
+        return self.covered == 0
+
+    def __add__(self, later: RuleReport) -> RuleReport:
+        moved = [case if case.row is None else replace(case, row=case.row + self.rows) for case in later.worst]
+        worst = sorted([*self.worst, *moved], key=lambda case: (not case.violated, case.truth))
+        sums = [getattr(self, name) + getattr(later, name) for name in ("rows", "cases", "violations", "covered", "total_truth")]
+        return RuleReport(self.formula, *sums, worst=tuple(worst[: cases_report.WORST]))  # type: ignore[misc]
+
+    def cells(self) -> list[str]:
+        note = _VACUOUS if self.vacuous else str(self.worst[0]) if self.violations else ""
+        then = "-" if self.vacuous else f"{self.conditional_violation_rate:.1%}"
+        return [f"{self.cases:,}", f"{self.violation_rate:.1%}", f"{self.coverage:.1%}", then, f"{self.mean_truth:.3f}", note]
+
+
+class Report(Mapping[str, RuleReport]):
+    """Each rule's figures by name. `+` adds up batches, and numbers their rows on from one to the next."""
+
+    def __init__(self, rules: Mapping[str, RuleReport]) -> None:
+        self._rules = dict(rules)
+
+    def __getitem__(self, name: str) -> RuleReport:
+        if name not in self._rules:
+            raise KeyError(f"No rule is named {name!r}. {suggestion(name, self._rules)}")
+        return self._rules[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rules)
+
+    def __len__(self) -> int:
+        return len(self._rules)
+
+    def __add__(self, later: Report) -> Report:
+        if not isinstance(later, Report):
+            return NotImplemented
+        if [(name, rule.formula) for name, rule in self.items()] != [(name, rule.formula) for name, rule in later.items()]:
+            raise LogicError("Only reports on the same rules add up.")
+        return Report({name: rule + later[name] for name, rule in self.items()})
+
+    def __radd__(self, start: Any) -> Report:
+        return self if start == 0 else NotImplemented  # for sum()
+
+    def to_dict(self, prefix: str = "") -> dict[str, float]:
+        """Flat, for TensorBoard or W&B: `{"<prefix><rule>/violation_rate": ..., ...}`."""
+        return {f"{prefix}{name}/{figure}": getattr(rule, figure) for name, rule in self.items() for figure in _FIGURES}
+
+    def _table(self) -> list[list[str]]:
+        return [list(_HEADINGS), *[[name, *rule.cells()] for name, rule in self.items()]]
+
+    def __repr__(self) -> str:
+        table = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in self._table()]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        return "\n".join(
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]).rstrip() for row in table
+        )
+
+    def _repr_html_(self) -> str:
+        rows = []
+        for position, row in enumerate(self._table()):
+            tag, style = "td" if position else "th", ' style="background:#fc04"' * (row[-1] == _VACUOUS)
+            rows.append(f"<tr{style}>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>")
+        return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(rows)}</table>'
+
+    def plot(self, axes: Any = None, most: int = 30) -> Any:
+        """Bars for the `most` rules that are vacuous or most violated. Returns the matplotlib figure."""
+        try:
+            from matplotlib import pyplot
+        except ImportError:
+            raise LogicError('plot() needs matplotlib. Install the "plot" extra.') from None
+        rules = sorted(self.items(), key=lambda item: (not item[1].vacuous, -item[1].violation_rate))[:most]
+        if axes is None:
+            axes = pyplot.subplots(figsize=(7, 1.4 + 0.3 * len(rules)), layout="constrained")[1]
+        places = range(len(rules))
+        axes.barh(places, [100 * rule.coverage for _, rule in rules], color="#c9d3de", label="premise holds")
+        axes.barh(places, [100 * rule.violation_rate for _, rule in rules], color="#c0392b", label="violated")
+        axes.set_yticks(places, [name for name, _ in rules], parse_math=False, usetex=False)
+        for place, (_, rule) in zip(places, rules):
+            if rule.vacuous:
+                axes.text(1, place, _VACUOUS, va="center", color="#b36b00")
+        axes.set(xlim=(0, 100), ylim=(len(rules) - 0.4, -0.6), xlabel="% of cases")
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
+        return axes.figure
 
 
 class Reporting(Rules):
-    pass
+    def report(self, /, *positional: Any, **bindings: Any) -> Report:
+        """For each rule: how often it is violated, how often its premise holds, and its worst cases."""
+        with torch.no_grad():
+            results = self._run((cases_report.report,), positional, bindings)
+        reports = {}
+        for rule, (rows, totals, keys, *columns) in zip(self._definition.rules, results):
+            worst = [self._case(rows is not None, keys, values) for values in zip(*[c.tolist() for c in columns])]
+            cases, violations, covered, truth = (total.item() for total in totals)
+            reports[rule.name] = RuleReport(str(rule.formula), rows or 0, cases, violations, covered, truth, tuple(worst))
+        return Report(reports)
+
+    def _case(self, has_rows: bool, keys: Any, values: Any) -> WorstCase:
+        variables, atoms = {}, {}
+        for (kind, name, *names), value in zip(keys[3:], values[3:]):
+            labels = self.symbols.models()[names[0]].classes if kind == "class" else names and names[0]
+            (variables if kind == "variable" else atoms)[name] = labels[value] if labels else value
+        return WorstCase(values[0] if has_rows else None, variables, atoms, values[1], not values[2])

@@ -1,0 +1,55 @@
+"""What ranks exchange when a binding's rows are split across them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def lengths(tensor: Tensor) -> tuple[int, ...]:
+    """The number of rows on each rank."""
+    own = torch.tensor([len(tensor)], device=tensor.device)
+    found = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    dist.all_gather(found, own)
+    return tuple(torch.cat(found).tolist())
+
+
+def one_each() -> tuple[int, ...]:
+    return (1,) * dist.get_world_size()
+
+
+def own_length(counts: tuple[int, ...]) -> int:
+    return counts[dist.get_rank()]
+
+
+def own_start(counts: tuple[int, ...]) -> int:
+    return sum(counts[: dist.get_rank()])
+
+
+class _AllRows(torch.autograd.Function):
+    """Every rank goes on to the same loss, so summing here makes DDP's average the gradient of that loss."""
+
+    @staticmethod
+    def forward(context: Any, own: Tensor, counts: tuple[int, ...]) -> Tensor:
+        context.counts = counts
+        padded = torch.cat([own, own.new_zeros((max(counts) - len(own), *own.shape[1:]))]).contiguous()
+        found = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(found, padded)
+        return torch.cat([part[:count] for part, count in zip(found, counts)])
+
+    @staticmethod
+    def backward(context: Any, arriving: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        total = arriving.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)
+        return total.narrow(0, own_start(context.counts), own_length(context.counts)), None
+
+
+def all_rows(own: Tensor, counts: tuple[int, ...], dim: int) -> Tensor:
+    return _AllRows.apply(own.movedim(dim, 0), counts).movedim(0, dim)

@@ -1,0 +1,79 @@
+"""Two gloo processes give the loss and the gradients of one process on the whole batch."""
+
+import datetime
+import sys
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import logicc as lc
+
+CASES = [
+    ("P(x) -> ~P(y)", {}, {}),
+    ("P(x) | P(y)", {}, {"quantify": "exists"}),
+    ("a [2]: P(x)\nb: ~P(y)", {}, {"reduction": "mean"}),
+    ("P(x) xor P(y)", {"mode": "semantic"}, {}),
+    ("forall x, y: R(x, y) -> P(x) & P(y)", {}, {}),
+    ("forall x, y where x[0] < y[0]: R(x, y) -> R(y, x)", {"mode": "ltn"}, {}),
+    ("forall x: exists y: R(x, y)\nexists x: P(x)", {"mode": "ltn"}, {}),
+    ("exists y: R(x, y) & P(y)", {"tnorm": "godel"}, {}),
+    ("forall a, b, c in x: R(a, b) & R(b, c) -> R(a, c)", {"mode": "ltn"}, {}),
+    ("at_least 2 x: P(x)", {}, {}),
+]
+
+
+class Relation(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.rows = nn.Bilinear(2, 2, 1), 0
+
+    def forward(self, a, b):
+        self.rows += len(a)
+        return self.net(a, b).sigmoid()
+
+
+def make(text, options, **more):
+    torch.manual_seed(0)
+    symbols = {"P": nn.Linear(2, 1), "R": Relation()}
+    used = {name: model for name, model in symbols.items() if f"{name}(" in text}
+    return lc.logic_to_loss(text, used, **options, **more), symbols["R"]
+
+
+def check(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), 2, rank)
+    torch.manual_seed(1)
+    x, y = torch.randn(2, 7, 2)
+    for split, memory in ((3, 2**22), (7, 2**22), (2, 20)):  # uneven, empty, and tiled on one rank alone
+        own, lc.limits.memory = slice(0, split) if rank == 0 else slice(split, 7), memory
+        for text, options, call in CASES:
+            whole, _ = make(text, options)
+            expected = whole(x=x, y=y, **call)
+            expected.backward()
+            sharded, relation = make(text, options, sharded=["x", "y"] if "y" in text else ["x"])
+            model = DistributedDataParallel(sharded)
+            loss = model(x=x[own], y=y[own], **call)
+            assert relation.rows == (("R(" in text) + ("R(y, x)" in text)) * len(x[own]) * 7, text
+            loss.backward()
+            got, wanted = ([value, *[p.grad for p in rule.parameters()]] for value, rule in ((loss, sharded), (expected, whole)))
+            torch.testing.assert_close(got, wanted, msg=lambda message, text=text: f"{text}\n{message}")
+        whole, sharded = (make("exists y: R(x, y)", {}, sharded=names)[0] for names in ([], ["x", "y"]))
+        torch.testing.assert_close(sharded(x=x[own], y=y[own], reduction="none"), whole(x=x, y=y, reduction="none")[own])
+        assert sharded.report(x=x[own], y=y[own])["rule_1"].cases == 7
+
+    plain, whole = DistributedDataParallel(make("P(x)", {})[0]), make("P(x)", {})[0]
+    plain(x=x[:6].chunk(2)[rank], reduction="mean").backward()
+    whole(x=x[:6], reduction="mean").backward()
+    torch.testing.assert_close([p.grad for p in plain.parameters()], [p.grad for p in whole.parameters()])
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    torch.multiprocessing.spawn(check, (tmp_path / "store",), nprocs=2)
+
+
+def test_sharded_changes_nothing_in_one_process():
+    x = torch.randn(3, 2)
+    assert make("P(x)", {}, sharded=["x"])[0](x=x) == make("P(x)", {})[0](x=x)
