@@ -4,7 +4,7 @@ from logicc import grounded as _grounded  # noqa: F401  (gives trees their `.val
 from logicc.api import compile_logic, logic_to_loss
 from logicc.budgets import limits
 from logicc.compilers import LinearThresholdUnitCompiler, LogicCompiler, SemanticLossCompiler, TNormCompiler
-from logicc.errors import ConflictError, LimitError, LogicError, ParseError
+from logicc.errors import ConflictError, CycleError, LimitError, LogicError, ParseError
 from logicc.grounding import Constant, Function, Predicate
 from logicc.logic import *  # noqa: F403
 from logicc.logic import __all__ as _language
@@ -18,7 +18,7 @@ from logicc.tnorms import __all__ as _back_ends
 
 __version__ = "0.1.0"
 __all__ = [
-    "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "Function", "LimitError",
+    "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "CycleError", "Function", "LimitError",
     "LinearThresholdUnitCompiler", "LogicCompiler", "LogicError", "LogicLoss", "Multiplier", "ParseError",
     "Predicate", "Report", "SemanticLossCompiler", "TNormCompiler", "compile_logic", "limits", "logic_to_loss",
 ]  # fmt: skip

@@ -29,6 +29,14 @@ class ConflictError(LogicError):
         self.rules = rules
 
 
+class CycleError(LogicError):
+    """Each atom in `cycle` depends on the next, and the last on the first."""
+
+    def __init__(self, message: str, cycle: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.cycle = cycle
+
+
 class Place(NamedTuple):
     """A position in a text."""
 

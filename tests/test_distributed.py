@@ -1,6 +1,7 @@
 """Two gloo processes give the loss and the gradients of one process on the whole batch."""
 
 import datetime
+import os
 import sys
 
 import torch
@@ -41,8 +42,7 @@ def make(text, options, **more):
     return lc.logic_to_loss(text, used, **options, **more), symbols["R"]
 
 
-def check(rank, store):
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), 2, rank)
+def check(rank):
     torch.manual_seed(1)
     x, y = torch.randn(2, 7, 2)
     for split, memory in ((3, 2**22), (7, 2**22), (2, 20)):  # uneven, empty, and tiled on one rank alone
@@ -66,12 +66,18 @@ def check(rank, store):
     plain(x=x[:6].chunk(2)[rank], reduction="mean").backward()
     whole(x=x[:6], reduction="mean").backward()
     torch.testing.assert_close([p.grad for p in plain.parameters()], [p.grad for p in whole.parameters()])
-    dist.destroy_process_group()
+
+
+def process(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=60), 2, rank)
+    check(rank)
+    dist.barrier()
+    os._exit(0)  # gloo's threads can abort an interpreter that is shutting down
 
 
 def test_two_ranks(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    torch.multiprocessing.spawn(check, (tmp_path / "store",), nprocs=2)
+    torch.multiprocessing.spawn(process, (tmp_path / "store",), nprocs=2)
 
 
 def test_sharded_changes_nothing_in_one_process():

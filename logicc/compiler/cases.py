@@ -28,6 +28,7 @@ from logicc.tnorms.numerics import Dims, leading
 from logicc.tnorms.operators import SUM, Reducer
 
 _TILES_PER_BUDGET = 8  # a tile this much under the budget stays in the processor's cache
+_WITNESS_GAIN = 16  # a min or max is split this much sooner, since its backward pass then skips most cases
 _SPARSE, _SPARSE_FOR_MODELS = 0.15, 0.8  # the shares of kept cases under which gathering pays
 
 
@@ -66,8 +67,8 @@ def _is_sparse(mask: Tensor, share: float) -> bool:
     return int(mask.count_nonzero()) < share * mask.numel()
 
 
-def _tile_choice(peaks: Any, free: Any, own: Any, device: torch.device, *rest: Any) -> Any:
-    """None if everything fits; else the largest tensor, its axis to cut, and whether one row of it fits."""
+def _tile_choice(peaks: Any, free: Any, own: Any, weight: int, device: torch.device, *rest: Any) -> Any:
+    """None if everything fits; else the largest tensor, its axis to cut, and whether to look for a witness."""
     *sizes, site = rest
     count, peak = max((math.prod(sizes[i] for i in peak), peak) for peak in peaks)
     if count > limits.cases:
@@ -76,10 +77,10 @@ def _tile_choice(peaks: Any, free: Any, own: Any, device: torch.device, *rest: A
             'forall[sample=n] or exists[sample=n]; for arithmetic on many classes, use mode="semantic".',
             LimitError,
         )
-    for candidates in (free, own) if count > memory_budget(device) else ():
+    for candidates in (free, own) if count * weight > memory_budget(device) else ():
         if cuttable := [i for i in candidates if i in peak and sizes[i] > 1]:
             axis = max(cuttable, key=sizes.__getitem__)
-            return peak, axis, count // sizes[axis] <= memory_budget(device)
+            return peak, axis, count // sizes[axis] <= memory_budget(device) and torch.is_grad_enabled()
     return None
 
 
@@ -125,8 +126,10 @@ class Cases(Leaves):
             return shared
         parts = (job.body, *job.guards)
         peaks = frozenset({axes_of(parts)}).union(*[self.peaks(part) for part in parts])
+        has_witness = job.reducer.locate and len(axes_of(parts)) > 1 and t.case_count(job.over) is not const(1)
+        weight = _WITNESS_GAIN if has_witness and not job.tiled else 1
         if not self.tiles:
-            self.facts.peaks.update(peaks)
+            self.facts.peaks.update((peak, weight) for peak in peaks)
             return self.guarded(job)
         axes = t.in_order(frozenset().union(*peaks))
         places = tuple(sorted(tuple([i for i, axis in enumerate(axes) if axis in peak]) for peak in peaks))
@@ -135,17 +138,17 @@ class Cases(Leaves):
             for allowed in (job.axes, job.over if job.reducer.regroups else ())
         )
         device = t.Context("device")
-        choice = t.size(_tile_choice, places, free, own, device, *[axis.size for axis in axes], site=job.site)
+        choice = t.size(_tile_choice, places, free, own, weight, device, *[axis.size for axis in axes], site=job.site)
         calls = self.private_calls(job)
         splits = [t.size(_must_split, call.model, device, t.case_count(call.dims)) for call in calls]
 
         def branch(key: Any) -> Node:
             if key[0] is None:
                 return self.guarded(job)
-            peak, position, row_fits = key[0]
+            peak, position, by_witness = key[0]
             axis, moved = axes[position], {call for call, split in zip(calls, key[1:]) if split}
             step = t.size(_step, device, t.case_count([axes[i] for i in peak]), axis.size)
-            if job.reducer.locate and not moved and row_fits and t.case_count(job.over) is not const(1):
+            if has_witness and by_witness and not moved:
                 if axis not in job.over:
                     return self.at_witness(job, axis, step)
                 if len(job.over) > 1:

@@ -92,9 +92,10 @@ class Domains(Terms):
 
     def over_entry(self, domain: Expr, binder: Binder, classes: list[Any]) -> tuple[Axis, list[Term], bool]:
         entry = self.required(domain.label, domain, "a domain")
+        is_listed = entry[0] != "variable"
         while entry[0] in ("variable", "constant"):
             entry = entry[1]
-        if entry[0] == "range":
+        if entry[0] == "range" and is_listed:
             return (*self.over_range(const(entry[1].start), const(entry[1].stop), entry[1].step, binder), True)
         if entry[0] == "listed":
             return (*self.over_values(entry[1], binder), True)
@@ -105,7 +106,7 @@ class Domains(Terms):
             return axis, [self.listed(column, axis, binder) for column in columns], True
         row = self.individuals(domain.label, entry, domain, self.new_axis)
         assert row.axis is not None
-        self.usage.domains.update(t.as_select(part.node).source for part in (row.bundle[2] if row.bundle else [row]))
+        self.usage.domains.update(getattr(part.node, "source", part.node) for part in (row.bundle[2] if row.bundle else [row]))
         return row.axis, self.unpacked(row, binder), False
 
     def over_term(self, domain: Expr, binder: Binder) -> tuple[Axis, list[Term]]:

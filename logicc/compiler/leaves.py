@@ -26,7 +26,7 @@ class Facts:
     usage: Usage
     traced: bool
     atoms: Counter[Node] = field(default_factory=Counter)  # how many read each source
-    peaks: set[frozenset[Any]] = field(default_factory=set)  # the axes of the largest tensors
+    peaks: set[Any] = field(default_factory=set)  # the axes of the largest tensors, each with a weight
     variants: dict[Any, Any] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # the rewrites made, for `explain`
 

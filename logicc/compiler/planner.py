@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -100,15 +101,16 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
         return plan
 
 
-def _uncertain_counts(peaks: set[frozenset[Any]]) -> list[Node]:
+def _uncertain_counts(peaks: set[Any]) -> list[Node]:
     """The numbers of cases that could be past a budget. One axis of existing data cannot be."""
     counts = []
-    for peak in sorted(map(t.in_order, peaks), key=lambda axes: [axis.serial for axis in axes]):
-        count = t.case_count(peak)
+    for axes, weight in peaks:
+        peak = t.in_order(axes)
+        count = t.case_count(peak) if weight == 1 else t.size(operator.mul, t.case_count(peak), weight)
         is_data = len(peak) == 1 and getattr(peak[0].size, "function", None) is kernels.dimension
         if not is_data and not (isinstance(count, t.Const) and count.value <= _SURELY_FITS):
             counts.append(count)
-    return list(dict.fromkeys(counts))
+    return sorted(set(counts), key=lambda count: count.serial)
 
 
 def plan_cache() -> Cache:

@@ -19,8 +19,10 @@ from logicc.compiler.tensors import (
     Input,
     Size,
     Table,
+    calc,
     const,
     gathered,
+    offset,
     select,
     size_of,
     whole,
@@ -155,6 +157,10 @@ class Scope:
 
     def individuals(self, name: str, entry: Any, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
         """A variable over the rows of a binding, which all have one length."""
+        if entry[0] == "range":
+            axis, values = make_axis(const(len(entry[1])), SHORT if len(entry[1]) < 16 else LONG), entry[1]
+            steps = axis if values.step == 1 else calc(kernels.arithmetic("*"), axis, values.step)
+            return Term(offset(steps, const(values.start)), "int", axis=axis)
         axes: list[Axis] = []
         rank = SHORT + abs(entry[5]) if entry[0] == "tensor" else LONG
 

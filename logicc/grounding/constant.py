@@ -49,7 +49,7 @@ def rows_of(name: str, individuals: Individuals) -> Any:
         except RuntimeError as error:
             raise LogicError(f"The constants of variable {name} must have one shape ({error}).") from None
     if not isinstance(data, Tensor):
-        return data if isinstance(data, dict | tuple) else to_tensor(data, f"Variable {name}")
+        return data if isinstance(data, dict | tuple | range) else to_tensor(data, f"Variable {name}")
     if data.requires_grad and not data.is_leaf and torch.is_grad_enabled():
         _refuse_stale(name, individuals)
     return data

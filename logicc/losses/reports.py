@@ -12,6 +12,7 @@ import torch
 from logicc.errors import LogicError, suggestion
 from logicc.losses import cases_report
 from logicc.losses.base import Rules
+from logicc.plotting import new_axes
 
 _FIGURES = ("violation_rate", "coverage", "conditional_violation_rate", "mean_truth")
 _HEADINGS = ("rule", "cases", "violated", "premise holds", "violated then", "mean truth", "worst case")
@@ -130,13 +131,8 @@ class Report(Mapping[str, RuleReport]):
 
     def plot(self, axes: Any = None, most: int = 30) -> Any:
         """Bars for the `most` rules that are vacuous or most violated. Returns the matplotlib figure."""
-        try:
-            from matplotlib import pyplot
-        except ImportError:
-            raise LogicError('plot() needs matplotlib. Install the "plot" extra.') from None
         rules = sorted(self.items(), key=lambda item: (not item[1].vacuous, -item[1].violation_rate))[:most]
-        if axes is None:
-            axes = pyplot.subplots(figsize=(7, 1.4 + 0.3 * len(rules)), layout="constrained")[1]
+        axes = axes or new_axes(7, 1.4 + 0.3 * len(rules))
         places = range(len(rules))
         axes.barh(places, [100 * rule.coverage for _, rule in rules], color="#c9d3de", label="premise holds")
         axes.barh(places, [100 * rule.violation_rate for _, rule in rules], color="#c0392b", label="violated")

@@ -1,0 +1,54 @@
+"""BIO rules over a pretrained tagger: `python examples/bert_ner.py` (needs the `hf` extra; downloads 430 MB)."""
+
+import torch
+from transformers import AutoModelForTokenClassification, AutoTokenizer
+
+from logicc import Predicate, logic_to_loss
+
+MODEL = "dslim/bert-base-NER"
+SENTENCES = [
+    "Wolfgang Schmidt-Haberkorn flew from Ouagadougou to New York for the United Nations.",
+    "The Bank of England and Deutsche Bundesbank met near Lake Geneva.",
+    "Ada Lovelace wrote to Charles Babbage in London.",
+    "After the Tour de France, Tadej Pogacar signed with UAE Team Emirates.",
+    "She studied Old Norse at the University of Reykjavik in Iceland.",
+    "Fans of Borussia Monchengladbach travelled to the Santiago Bernabeu.",
+]
+
+
+def main(steps=5):
+    tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForTokenClassification.from_pretrained(MODEL)
+    tags = [model.config.id2label[i] for i in range(model.config.num_labels)]
+    rules = {
+        kind: f'forall t where Real(t + 1): Tag(t + 1, "I-{kind}") -> Tag(t, "B-{kind}") | Tag(t, "I-{kind}")'
+        for kind in ("PER", "LOC", "ORG", "MISC")
+    }
+    symbols = {"Tag": Predicate(activation="softmax", classes=tags)}
+    bio, exact = logic_to_loss(rules, symbols), logic_to_loss(rules, symbols, mode="semantic")
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+
+    def violations(title, logits):
+        report = bio.report(Tag=logits, Real=batch["attention_mask"])
+        print(f"\n{title}\n{report}")
+        return sum(rule.violations for rule in report.values())
+
+    logits = model(**batch).logits.detach()
+    decoded = exact.decode(Tag=logits, Real=batch["attention_mask"])["Tag"]
+    counts = [violations("As pretrained", logits), violations("Decoded", 20.0 * torch.eye(len(tags))[decoded])]
+    for row, position in ((decoded != logits.argmax(-1)) & batch["attention_mask"].bool()).nonzero().tolist():
+        before, after = tags[logits[row, position].argmax()], tags[decoded[row, position]]
+        print(f"  sentence {row}, {batch.tokens(row)[position]!r}: {before} becomes {after}")
+
+    # The rule alone is met by tagging nothing, so the model is also held to its own decoded tags.
+    optimiser = torch.optim.AdamW(model.parameters(), lr=2e-5)
+    targets = decoded.masked_fill(batch["attention_mask"] == 0, -100)
+    for _ in range(steps):
+        out = model(**batch, labels=targets)
+        optimiser.zero_grad()
+        (out.loss + 0.1 * bio(Tag=out.logits, Real=batch["attention_mask"], reduction="mean")).backward()
+        optimiser.step()
+    return [*counts, violations(f"After {steps} steps on these sentences", model(**batch).logits)]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""A clause as formulas for the compiler: its body is an `exists` over a conjunction."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc import logic
+from logicc.api import compile_logic
+from logicc.logic.quantifiers import free_leaves
+from logicc.programs.syntax import Clause, Term, variables_in
+from logicc.tnorms import Max
+
+
+def _name(text: str) -> Any:
+    return logic.Symbol.assemble(text)
+
+
+def table_name(predicate: str, role: str = "table") -> str:
+    return f"{predicate} ({role})"
+
+
+class Derivation:
+    """Computes one clause's head from tables that all have a batch axis.
+
+    With `recursive` predicates, it uses only those of their atoms that are better than the head, or were
+    settled before it. That keeps the value at the fixed point, and leaves no proof that goes round a cycle.
+    """
+
+    def __init__(self, clause: Clause, positions: Mapping[str, int], tnorm: str, recursive: Collection[str] = ()):
+        self.head = clause.head[0]
+        self.axes = [_name(f"argument {i + 1}") for i in range(len(clause.head) - 1)]
+        terms: dict[Term, Any] = {(name,): position for name, position in positions.items()}
+        conditions = []
+        for axis, argument in zip(self.axes, clause.head[1:]):
+            if argument in terms:
+                conditions.append(logic.Eq(axis, terms[argument]))
+            else:
+                terms[argument] = axis
+        local = [variable for variable in variables_in(*clause.positive) if variable not in terms]
+        terms.update({v: _name(v.name if v.serial < 0 else f"_{i}") for i, v in enumerate(local)})
+
+        def atom(literal: Term) -> Any:
+            name, arguments = _name(table_name(literal[0])), [terms[argument] for argument in literal[1:]]
+            return name(*arguments) if arguments else name
+
+        def entry(predicate: str, role: str, arguments: list[Any]) -> Any:
+            name = _name(table_name(predicate, role))
+            return name[tuple(arguments)] if arguments else name
+
+        guards = []
+        for name, *arguments in (literal for literal in clause.positive if literal[0] in recursive):
+            own = [terms[argument] for argument in arguments]
+            better = entry(name, "value", own) > entry(self.head, "value", self.axes)
+            guards.append(better | (entry(name, "round", own) < entry(self.head, "round", self.axes)))
+        formula = logic.And(*map(atom, clause.positive), *[~atom(literal) for literal in clause.negative], *conditions)
+        if local or guards:
+            variables = [terms[variable] for variable in local]
+            formula = logic.Exists(*([variables] if local else [_name("once"), [0]]), formula, where=logic.And(*guards))
+        names = [leaf.name for leaf in free_leaves(formula)]
+        self.order = [[name for name in names if name and name.startswith("argument ")].index(axis.name) for axis in self.axes]
+        self.compiled = compile_logic(formula, tnorm=tnorm, exists=Max())
+
+    def __call__(self, tables: Mapping[str, Tensor], like: Tensor) -> Tensor:
+        """`like` has the head's shape."""
+        axes = {axis.name: logic.Variable("i", range(size)) for axis, size in zip(self.axes, like.shape[1:])}
+        truths = self.compiled(**tables, **axes)
+        truths = truths if truths.dim() == like.dim() else truths[None]
+        return torch.broadcast_to(truths.permute(0, *[1 + dim for dim in self.order]).to(like), like.shape)
+
+
