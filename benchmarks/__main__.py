@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--only", default="", help="run the workloads whose function name holds this text")
     parser.add_argument("--seconds", type=float, default=0.6, help="to spend on each side")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--scale", type=int, default=1, help="multiplies the sizes of the untuned workloads")
     parser.add_argument("--cnf", help="a DIMACS file to use in place of the synthetic clauses")
     parser.add_argument("--chart", help="an image file to draw the ratios in")
     parser.add_argument("--sides", action="store_true", help="print every side's time too")

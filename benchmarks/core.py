@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import logicc as lc
 from benchmarks import clauses
 from benchmarks.harness import HAND, MODELS, Workload, mlp, parameters
-from benchmarks.peers import Given, L, ltn, picked, signet
+from benchmarks.peers import COLUMN, L, ltn, picked, signet
 
 
 def implication(options):
@@ -118,18 +118,16 @@ def clause_set(options):
 
 def clause_workload(name, cnf, batch, peer_target=2, hand_target=1.25):
     count, matrix = clauses.width(cnf), clauses.incidence(cnf)
-    logits = torch.randn(batch, count, requires_grad=True)
+    logits = (torch.randn(batch, count) / 2 - 3).requires_grad_()  # or pysignet's product of the clauses underflows
     rule_set = lc.logic_to_loss(clauses.as_text(cnf), clauses.labels(count))
     operators = lc.logic_to_loss(clauses.as_formula(cnf, lc), {"Y": lc.Predicate(nn.Identity(), activation="sigmoid")})
-    per_clause = {"quantify": "none", "reduction": "sum"}
     sides = {
         "logicc, rule set": lambda: rule_set.loss(logits),
         "logicc, operators": lambda: operators.loss(X=logits),
-        "pysignet": signet(lambda library: clauses.as_formula(cnf, library), {"Y": Given(nn.Sigmoid())}, options=per_clause, X=logits),
+        "pysignet": signet(lambda library: clauses.as_formula(cnf, library), COLUMN, X=logits.sigmoid),
         HAND: lambda: clauses.by_hand(logits, matrix),
     }
-    unlike = {"pysignet": "its product over the clauses underflows to its epsilon"}
-    return Workload(f"{name}, batch {batch:,}", sides, [logits], peer_target, hand_target, unlike)
+    return Workload(f"{name}, batch {batch:,}", sides, [logits], peer_target, hand_target)
 
 
 WORKLOADS = [implication, no_two_classes, digit_addition, clause_set]

@@ -1,7 +1,6 @@
 """The peers' settings that match logicc's product logic."""
 
 import torch
-from torch import nn
 
 from benchmarks.harness import peer
 
@@ -9,22 +8,16 @@ pysignet, ltn = peer("pysignet"), peer("ltn")
 
 
 def signet(build, predicates, tnorm="RProductTNorm", options=None, **bindings):
-    """A side that runs the formula `build(pysignet)`."""
+    """A side that runs the formula `build(pysignet)`. A binding that is a function is called in each step."""
     if not pysignet:
         return None
     loss = pysignet.logic_to_loss(build(pysignet), predicates, tnorm=getattr(pysignet, tnorm)())
-    return lambda: loss.loss(**(options or {"quantify": "none", "reduction": "sum"}), **bindings)
+    options = options or {"quantify": "none", "reduction": "sum"}
+    return lambda: loss.loss(**options, **{name: value() if callable(value) else value for name, value in bindings.items()})
 
 
-class Given(nn.Module):
-    """Lets pysignet select columns of logits that exist already, with one activation for all of them."""
-
-    def __init__(self, last):
-        super().__init__()
-        self.layers = nn.Sequential(last)
-
-    def forward(self, logits):
-        return self.layers(logits)
+# pysignet misreads a module with several sigmoid outputs, so it gets the truths, computed once in each step.
+COLUMN = {"Y": lambda truths, i: truths[:, i]}
 
 
 class RealLogic:
