@@ -51,10 +51,17 @@ def summarise(results):
     net = [(r.peer_time - (r.models or 0)) / max(r.ours - (r.models or 0), 0.05 * r.ours) for r in slowest if r.peer]
     overheads = [row.overhead for row in slowest if row.hand]
     print()
-    for title, ratios in (("Faster than the best peer", speed_ups), ("The same, less the models' time", net), ("Time against hand-written", overheads)):
+    for title, ratios in (
+        ("Faster than the best peer", speed_ups),
+        ("The same, less the models' time", net),
+        ("Time against hand-written", overheads),
+    ):
         if ratios:
             mean = statistics.geometric_mean(max(ratio, 0.01) for ratio in ratios)
-            print(f"{title}: {mean:.2f}× in geometric mean, {min(ratios):.2f}× to {max(ratios):.2f}×, {len(ratios)} workloads.")
+            print(
+                f"{title}: {mean:.2f}× in geometric mean, "
+                f"{min(ratios):.2f}× to {max(ratios):.2f}×, {len(ratios)} workloads."
+            )
 
 
 main()

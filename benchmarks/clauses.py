@@ -39,7 +39,9 @@ def as_formula(clauses, library):
     """The conjunction over `Y(X, i)`, with logicc's operators or pysignet's, which have the same names."""
     Y, X = library.Symbol("Y"), library.Variable("X")
     atoms = [Y(X, i) for i in range(width(clauses))]
-    return library.And(*[library.Or(*[atoms[x - 1] if x > 0 else library.Not(atoms[-x - 1]) for x in c]) for c in clauses])
+    return library.And(
+        *[library.Or(*[atoms[x - 1] if x > 0 else library.Not(atoms[-x - 1]) for x in c]) for c in clauses]
+    )
 
 
 def incidence(clauses):

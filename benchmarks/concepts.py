@@ -34,10 +34,19 @@ def cuboid(c, v):
 
 def regions(options):
     points = torch.randn(100_000, 50)
-    for kind, plain in {NeuralTensor: neural_tensor, Convex: convex, RBF: rbf, Prototype: prototype, Cuboid: cuboid}.items():
+    for kind, plain in {
+        NeuralTensor: neural_tensor,
+        Convex: convex,
+        RBF: rbf,
+        Prototype: prototype,
+        Cuboid: cuboid,
+    }.items():
         concept = kind(50, 4)
         rule = lc.logic_to_loss("C(x)", {"C": concept})
-        sides = {"logicc": lambda rule=rule: rule(x=points), HAND: lambda c=concept, plain=plain: -plain(c, points).sum()}
+        sides = {
+            "logicc": lambda rule=rule: rule(x=points),
+            HAND: lambda c=concept, plain=plain: -plain(c, points).sum(),
+        }
         yield Workload(f"{kind.__name__}(50, k=4), 100,000 points", sides, parameters(concept))
 
 

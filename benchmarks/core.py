@@ -90,7 +90,9 @@ def digit_addition(options):
     D = ltn and ltn.Predicate(func=picked)
 
     def ltntorch():
-        x, y, n = ltn.diag(ltn.Variable("x", net(a).softmax(-1)), ltn.Variable("y", net(b).softmax(-1)), ltn.Variable("n", total))
+        x, y, n = ltn.diag(
+            ltn.Variable("x", net(a).softmax(-1)), ltn.Variable("y", net(b).softmax(-1)), ltn.Variable("n", total)
+        )
         i, j = ltn.Variable("i", torch.arange(10)), ltn.Variable("j", torch.arange(10))
         adds_up = L.Exists([i, j], L.And(D(x, i), D(y, j)), [i, j, n], lambda i, j, n: i.value + j.value == n.value)
         return 1 - L.Forall([x, y, n], adds_up).value

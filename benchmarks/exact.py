@@ -31,10 +31,14 @@ def coins(name, text, predicates, cnf, target=4):
     count = clauses.width(cnf)
     rule = lc.logic_to_loss(text, predicates, mode="semantic")
     by_deeplog = deeplog and circuits.deeplog_module(cnf, count)
-    call = (lambda rule, logits: rule(Y=logits)) if isinstance(predicates, dict) else (lambda rule, logits: rule(logits))
+    call = (
+        (lambda rule, logits: rule(Y=logits)) if isinstance(predicates, dict) else (lambda rule, logits: rule(logits))
+    )
     for batch in (64, 1024):
         logits = (torch.randn(batch, count) - 3).requires_grad_()
-        module, rebuild = circuits.best_klay(cnf, [F.logsigmoid(logits), F.logsigmoid(-logits)]) if klay else (None, None)
+        module, rebuild = (
+            circuits.best_klay(cnf, [F.logsigmoid(logits), F.logsigmoid(-logits)]) if klay else (None, None)
+        )
         sides = {
             "logicc": lambda z=logits: call(rule, z),
             "KLay": klay and (lambda z=logits, module=module: -module(F.logsigmoid(z), F.logsigmoid(-z)).sum()),
@@ -42,7 +46,9 @@ def coins(name, text, predicates, cnf, target=4):
         }
         yield Workload(f"{name}, batch {batch:,}", sides, [logits], target)
     peers = {"KLay": rebuild, "pydeeplog": by_deeplog and (lambda: circuits.deeplog_module(cnf, count))}
-    yield compiling(name, lambda: lc.logic_to_loss(text, predicates, mode="semantic"), lambda rule: call(rule, logits[:64]), peers)
+    yield compiling(
+        name, lambda: lc.logic_to_loss(text, predicates, mode="semantic"), lambda rule: call(rule, logits[:64]), peers
+    )
 
 
 def exactly_one(options):
@@ -54,9 +60,14 @@ def clause_set(options):
     cnf = clauses.road_like(options.cnf)
     text, symbols = clauses.as_text(cnf), clauses.labels(clauses.width(cnf))
     yield from coins("243 clauses, exact", text, symbols, cnf)
-    rule, logits = lc.logic_to_loss(text, symbols, mode="semantic"), torch.randn(1024, clauses.width(cnf), requires_grad=True)
+    rule, logits = (
+        lc.logic_to_loss(text, symbols, mode="semantic"),
+        torch.randn(1024, clauses.width(cnf), requires_grad=True),
+    )
     sides = {"logicc": lambda: rule.decode(logits).sum(), "a training step": lambda: rule(logits)}
-    yield Workload("243 clauses, decoding 1,024", sides, [logits], 1 / 3, unlike={"a training step": "it is the yardstick"})
+    yield Workload(
+        "243 clauses, decoding 1,024", sides, [logits], 1 / 3, unlike={"a training step": "it is the yardstick"}
+    )
 
 
 def hierarchy(options):
@@ -83,7 +94,11 @@ def sum_rule(digits):
 
 def sum_inputs(batch, digits):
     total = torch.cat([torch.randint(9, (batch, digits)), torch.randint(2, (batch, 1))], 1)
-    return {"A": torch.randn(batch, digits, 10, requires_grad=True), "B": torch.randn(batch, digits, 10, requires_grad=True), "s": total}
+    return {
+        "A": torch.randn(batch, digits, 10, requires_grad=True),
+        "B": torch.randn(batch, digits, 10, requires_grad=True),
+        "s": total,
+    }
 
 
 def literal_weights(A, B, s):

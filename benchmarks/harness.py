@@ -106,7 +106,9 @@ class Row:
         against_peer += "".join(f" ({time / self.ours:.1f}× {peer})" for peer, time in self.others.items())
         against_hand = f"{self.overhead:.2f}×" if self.hand else ""
         models = _figure(self.models) if self.models else ""
-        return f"| {name} | {_figure(self.ours)} | {models} | {against_peer} | {against_hand} | {', '.join(self.missed)} |"
+        return (
+            f"| {name} | {_figure(self.ours)} | {models} | {against_peer} | {against_hand} | {', '.join(self.missed)} |"
+        )
 
 
 def _figure(milliseconds):
@@ -114,7 +116,8 @@ def _figure(milliseconds):
 
 
 HEADER = (
-    "| workload | logicc, ms | models alone, ms | faster than the best peer (and others) | time against hand-written | target missed |\n"
+    "| workload | logicc, ms | models alone, ms | faster than the best peer (and others) "
+    "| time against hand-written | target missed |\n"
     "|---|--:|--:|--:|--:|---|"
 )
 
@@ -125,7 +128,9 @@ def rows(workload, times):
     others = {name: time for name, time in peers.items() if name != best}
     for name, ours in times.items():
         if name.startswith("logicc"):
-            row = Row(workload.name, name[8:], ours, best, peers.get(best), times.get(HAND), times.get(MODELS), [], others)
+            row = Row(
+                workload.name, name[8:], ours, best, peers.get(best), times.get(HAND), times.get(MODELS), [], others
+            )
             if best and row.speed_up < workload.peer_target:
                 row.missed.append(f"peer {workload.peer_target:g}×")
             if row.hand and workload.hand_target and row.overhead > workload.hand_target:

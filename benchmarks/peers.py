@@ -13,7 +13,9 @@ def signet(build, predicates, tnorm="RProductTNorm", options=None, **bindings):
         return None
     loss = pysignet.logic_to_loss(build(pysignet), predicates, tnorm=getattr(pysignet, tnorm)())
     options = options or {"quantify": "none", "reduction": "sum"}
-    return lambda: loss.loss(**options, **{name: value() if callable(value) else value for name, value in bindings.items()})
+    return lambda: loss.loss(
+        **options, **{name: value() if callable(value) else value for name, value in bindings.items()}
+    )
 
 
 # pysignet misreads a module with several sigmoid outputs, so it gets the truths, computed once in each step.

@@ -50,7 +50,9 @@ def close_points(options):
 def _close_points(count, target):
     points, labels, model = torch.rand(count, 2) * 4, torch.eye(2), Labelled()
     text = lc.logic_to_loss(
-        "forall x, y in Points, l in Labels: Close(x, y) -> (C(x, l) <-> C(y, l))", {"Close": closeness, "C": model}, mode="ltn"
+        "forall x, y in Points, l in Labels: Close(x, y) -> (C(x, l) <-> C(y, l))",
+        {"Close": closeness, "C": model},
+        mode="ltn",
     )
     Close, C = lc.Predicate(closeness), lc.Predicate(model)
 
@@ -62,7 +64,10 @@ def _close_points(count, target):
 
     def ltntorch():
         x, y, label = ltn.Variable("x", points), ltn.Variable("y", points), ltn.Variable("l", labels)
-        return 1 - L.Forall([x, y, label], L.Implies(their_close(x, y), L.Equiv(their_c(x, label), their_c(y, label)))).value
+        return (
+            1
+            - L.Forall([x, y, label], L.Implies(their_close(x, y), L.Equiv(their_c(x, label), their_c(y, label)))).value
+        )
 
     def tables():
         near = closeness(points.repeat_interleave(count, 0), points.repeat(count, 1)).view(count, count)
@@ -208,7 +213,9 @@ def known_edges(options):
 
 def _known_edges(count):
     rows, edges, model = nn.Parameter(torch.randn(20_000, 8)), torch.randint(20_000, (count, 2)), Pair(8)
-    rule = lc.logic_to_loss("forall (a, b) in Edges: R(E[a], E[b]) -> R(E[b], E[a])", {"R": model, "E": rows}, mode="ltn")
+    rule = lc.logic_to_loss(
+        "forall (a, b) in Edges: R(E[a], E[b]) -> R(E[b], E[a])", {"R": model, "E": rows}, mode="ltn"
+    )
     R = ltn and ltn.Predicate(model)
 
     def ends():

@@ -36,7 +36,11 @@ def random_tree(chance, depth, labels):
 
 
 def built(tree, leaf, connectives):
-    return leaf(tree) if isinstance(tree, int) else connectives(tree[0])(*[built(part, leaf, connectives) for part in tree[1]])
+    return (
+        leaf(tree)
+        if isinstance(tree, int)
+        else connectives(tree[0])(*[built(part, leaf, connectives) for part in tree[1]])
+    )
 
 
 def as_formula(tree, library):
@@ -65,32 +69,56 @@ def _irregular(tree, tnorm, logits):
     rule = lc.compile_logic(as_formula(tree, lc), COLUMNS, tnorm=tnorm)
     sides = {
         "logicc": lambda: 1 - rule(X=logits).mean(),
-        "pysignet": signet(functools.partial(as_formula, tree), COLUMN, SIGNET_TNORMS[tnorm], LINEAR_MEAN, X=logits.sigmoid),
-        HAND: lambda: 1 - built(tree, logits.sigmoid().t().contiguous().unbind().__getitem__, plain_connectives(tnorm)).mean(),
+        "pysignet": signet(
+            functools.partial(as_formula, tree), COLUMN, SIGNET_TNORMS[tnorm], LINEAR_MEAN, X=logits.sigmoid
+        ),
+        HAND: lambda: (
+            1 - built(tree, logits.sigmoid().t().contiguous().unbind().__getitem__, plain_connectives(tnorm)).mean()
+        ),
     }
     return untuned(f"a deep irregular formula, {tnorm}", sides, [logits])
 
 
 def mixed_rules(options):
     chance, logits = random.Random(1), logits_of(64, 100)
-    trees = [("Implies", (random_tree(chance, 1, 50), ("Or", (50 + i % 50, random_tree(chance, i % 3, 50))))) for i in range(1000 * options.scale)]
+    trees = [
+        ("Implies", (random_tree(chance, 1, 50), ("Or", (50 + i % 50, random_tree(chance, i % 3, 50)))))
+        for i in range(1000 * options.scale)
+    ]
     rules = lc.logic_to_loss([as_formula(tree, lc) for tree in trees], COLUMNS, mode="ltn")
-    connectives = ltn and {"And": lambda *v: functools.reduce(L.And, v), "Or": lambda *v: functools.reduce(L.Or, v), "Not": L.Not, "Implies": L.Implies}
+    connectives = ltn and {
+        "And": lambda *v: functools.reduce(L.And, v),
+        "Or": lambda *v: functools.reduce(L.Or, v),
+        "Not": L.Not,
+        "Implies": L.Implies,
+    }
 
     def ltntorch():
         columns, x = logits.sigmoid().t().unbind(), ltn.Variable("x", logits)
-        return 1 - L.all_of(*[L.Forall(x, built(tree, lambda i: ltn.LTNObject(columns[i], ["x"]), connectives.get)) for tree in trees])
+        return 1 - L.all_of(
+            *[L.Forall(x, built(tree, lambda i: ltn.LTNObject(columns[i], ["x"]), connectives.get)) for tree in trees]
+        )
 
     def by_hand():
         columns = logits.sigmoid().t().contiguous().unbind()
-        return error(1 - torch.stack([built(tree, columns.__getitem__, plain_connectives("s-product")) for tree in trees]))
+        return error(
+            1 - torch.stack([built(tree, columns.__getitem__, plain_connectives("s-product")) for tree in trees])
+        )
 
-    yield untuned("1,000 rules of mixed shapes", {"logicc": lambda: rules(X=logits), "LTNtorch": ltn and ltntorch, HAND: by_hand}, [logits])
+    yield untuned(
+        "1,000 rules of mixed shapes",
+        {"logicc": lambda: rules(X=logits), "LTNtorch": ltn and ltntorch, HAND: by_hand},
+        [logits],
+    )
 
 
 def hierarchy(options):
     count = 5000 * options.scale
-    child, parent, logits = torch.arange(1, count), (torch.rand(count - 1) * torch.arange(1, count)).long(), logits_of(64, count)
+    child, parent, logits = (
+        torch.arange(1, count),
+        (torch.rand(count - 1) * torch.arange(1, count)).long(),
+        logits_of(64, count),
+    )
     pairs = list(zip(child.tolist(), parent.tolist()))
     domain = lc.logic_to_loss("forall (c, p) in Parent: Y(c) -> Y(p)", {"Y": SIGMOID, "Parent": pairs})
     rule_set = lc.logic_to_loss([f"y{c + 1} -> y{p + 1}" for c, p in pairs], clauses.labels(count))
@@ -105,7 +133,12 @@ def hierarchy(options):
         logs = F.logsigmoid(logits).t().contiguous()
         return (logs[1:] - logs.index_select(0, parent)).relu().sum()
 
-    sides = {"logicc, domain": lambda: domain(Y=logits), "logicc, rule set": lambda: rule_set(logits), "LTNtorch": ltn and ltntorch, HAND: by_hand}
+    sides = {
+        "logicc, domain": lambda: domain(Y=logits),
+        "logicc, rule set": lambda: rule_set(logits),
+        "LTNtorch": ltn and ltntorch,
+        HAND: by_hand,
+    }
     yield untuned("a hierarchy of 5,000 labels", sides, [logits])
 
 
@@ -115,7 +148,9 @@ def sequences(options):
     symbols = {"Tag": lc.Predicate(activation="softmax", classes=tags)}
     rules, exact = lc.logic_to_loss(text, symbols), lc.logic_to_loss(text, symbols, mode="semantic")
     rows = 32 * options.scale
-    batches = [(logits_of(rows, n, 9), torch.arange(n) < torch.randint(n // 3, n + 1, (rows, 1))) for n in (37, 90, 61, 128)]
+    batches = [
+        (logits_of(rows, n, 9), torch.arange(n) < torch.randint(n // 3, n + 1, (rows, 1))) for n in (37, 90, 61, 128)
+    ]
     allowed = torch.ones(9, 9)
     for inside in range(2, 9, 2):
         allowed[:, inside] = (torch.arange(9) == inside) | (torch.arange(9) == inside - 1)
@@ -132,7 +167,9 @@ def sequences(options):
         shares, kept = logits.softmax(-1), real[:, 1:]
         now, after = ltn.diag(ltn.Variable("now", shares[:, :-1][kept]), ltn.Variable("after", shares[:, 1:][kept]))
         tag = [ltn.Predicate(func=lambda shares, i=i: shares[:, i]) for i in range(9)]
-        return -sum(L.Goguen(tag[i](after), L.Or(tag[i - 1](now), tag[i](now))).value.log().sum() for i in range(2, 9, 2))
+        return -sum(
+            L.Goguen(tag[i](after), L.Or(tag[i - 1](now), tag[i](now))).value.log().sum() for i in range(2, 9, 2)
+        )
 
     def forward_algorithm(logits, real):
         steps, total = logits.softmax(-1).unbind(1), 0
@@ -156,11 +193,18 @@ def sequences(options):
         return torch.cat(path[::-1], 1).sum()
 
     trained = [logits for logits, _ in batches]
-    sides = {"logicc": over_batches(lambda z, real: rules(Tag=z, Real=real)), "LTNtorch": ltn and over_batches(ltntorch), HAND: over_batches(by_hand)}
+    sides = {
+        "logicc": over_batches(lambda z, real: rules(Tag=z, Real=real)),
+        "LTNtorch": ltn and over_batches(ltntorch),
+        HAND: over_batches(by_hand),
+    }
     yield untuned("padded sequences of four lengths", sides, trained)
     sides = {"logicc": over_batches(lambda z, real: exact(Tag=z, Real=real)), HAND: over_batches(forward_algorithm)}
     yield untuned("padded sequences, exact", sides, trained)
-    sides = {"logicc": over_batches(lambda z, real: exact.decode(Tag=z, Real=real)["Tag"].sum()), HAND: over_batches(viterbi)}
+    sides = {
+        "logicc": over_batches(lambda z, real: exact.decode(Tag=z, Real=real)["Tag"].sum()),
+        HAND: over_batches(viterbi),
+    }
     yield untuned("padded sequences, decoding", sides)
 
 
@@ -179,7 +223,11 @@ def _pets(batch, name):
         both = cat * dog
         return (((cat + dog - both) / animal).log().relu() - torch.log1p(-both)).sum()
 
-    sides = {"logicc": lambda: rules(logits), "pysignet": signet(functools.partial(as_formula, tree), COLUMN, X=logits.sigmoid), HAND: by_hand}
+    sides = {
+        "logicc": lambda: rules(logits),
+        "pysignet": signet(functools.partial(as_formula, tree), COLUMN, X=logits.sigmoid),
+        HAND: by_hand,
+    }
     return untuned(name, sides, [logits])
 
 
@@ -187,7 +235,10 @@ def alternating(options):
     count = round(48 * options.scale ** (1 / 3))
     table = torch.rand(count, count, requires_grad=True)
     text = "forall x: exists y: R(x, y) & (forall z: R(y, z) -> R(x, z))"
-    rules = {name: lc.logic_to_loss(text, **settings) for name, settings in {"ltn": {"mode": "ltn"}, "godel": {"tnorm": "godel"}}.items()}
+    rules = {
+        name: lc.logic_to_loss(text, **settings)
+        for name, settings in {"ltn": {"mode": "ltn"}, "godel": {"tnorm": "godel"}}.items()
+    }
     R = ltn and ltn.Predicate(func=lambda a, b: table[a.long(), b.long()])
 
     def ltntorch(And, Implies, Forall, Exists):
@@ -198,7 +249,11 @@ def alternating(options):
         inner = 1 - ((1 - table).square() @ table.square().t() / count).sqrt()
         return error(1 - (table * inner).square().mean(1).sqrt())
 
-    sides = {"logicc": lambda: rules["ltn"](R=table), "LTNtorch": ltn and (lambda: ltntorch(L.And, L.Implies, L.Forall, L.Exists)), HAND: means}
+    sides = {
+        "logicc": lambda: rules["ltn"](R=table),
+        "LTNtorch": ltn and (lambda: ltntorch(L.And, L.Implies, L.Forall, L.Exists)),
+        HAND: means,
+    }
     yield untuned("forall, exists, forall, ltn", sides, [table])
     sides = {
         "logicc": lambda: rules["godel"](R=table),
@@ -209,7 +264,11 @@ def alternating(options):
 
 def lambdas(options):
     x, net = torch.randn(128 * options.scale, 16), nn.Linear(16, 1)
-    symbols = {"Young": lambda x: (x[:, 0] < 0).float(), "Tall": lambda x: x[:, 1].sigmoid(), "Plays": lambda x: net(x)[:, 0].sigmoid()}
+    symbols = {
+        "Young": lambda x: (x[:, 0] < 0).float(),
+        "Tall": lambda x: x[:, 1].sigmoid(),
+        "Plays": lambda x: net(x)[:, 0].sigmoid(),
+    }
 
     def formula(library):
         (Young, Tall, Plays), X = library.Symbol("Young Tall Plays"), library.Variable("X")
@@ -230,9 +289,15 @@ def combined(options):
     net, x = mlp(64, 64, 2 * count), torch.randn(64, 64)
     symbols, weights = {"Y": lc.Predicate(net, activation="sigmoid")}, torch.rand(count)
     members = {f"m{i}": lc.logic_to_loss(f"Y(X, {2 * i}) -> Y(X, {2 * i + 1})", symbols) for i in range(count)}
-    loss, bindings = lc.CombinedLoss(members, dict(zip(members, weights.tolist()))), {name: {"X": x} for name in members}
+    loss, bindings = (
+        lc.CombinedLoss(members, dict(zip(members, weights.tolist()))),
+        {name: {"X": x} for name in members},
+    )
     shared = []
-    theirs = [signet(functools.partial(as_formula, ("Implies", (2 * i, 2 * i + 1))), COLUMN, X=lambda: shared[0]) for i in range(count)]
+    theirs = [
+        signet(functools.partial(as_formula, ("Implies", (2 * i, 2 * i + 1))), COLUMN, X=lambda: shared[0])
+        for i in range(count)
+    ]
 
     def pysignet():
         shared[:] = [net(x).sigmoid()]
@@ -289,9 +354,17 @@ def report_by_hand(literals):
     """The same figures and worst cases, as Python values."""
     truth, violated = 1 - (1 - literals).prod(0), ~(literals > 0.5).any(0)
     worst = (truth - violated.float()).topk(5, largest=False).indices
-    details = zip(worst.tolist(), truth.gather(1, worst).tolist(), literals.gather(2, worst.expand(3, -1, -1)).permute(1, 2, 0).tolist())
+    details = zip(
+        worst.tolist(),
+        truth.gather(1, worst).tolist(),
+        literals.gather(2, worst.expand(3, -1, -1)).permute(1, 2, 0).tolist(),
+    )
     rules = [
-        {"violations": count, "mean_truth": mean, "worst": [dict(zip(("row", "truth", "atoms"), case)) for case in zip(*cases)]}
+        {
+            "violations": count,
+            "mean_truth": mean,
+            "worst": [dict(zip(("row", "truth", "atoms"), case)) for case in zip(*cases)],
+        }
         for count, mean, cases in zip(violated.sum(1).tolist(), truth.mean(1).tolist(), details)
     ]
     return sum(rule["violations"] for rule in rules)
@@ -303,12 +376,19 @@ def labels_and_counts(options):
     D = ltn and ltn.Predicate(func=picked)
     sides = {
         "logicc": lambda: selected(D=logits, label=labels),
-        "LTNtorch": ltn and (lambda: -D(*ltn.diag(ltn.Variable("x", logits.softmax(-1)), ltn.Variable("y", labels))).value.log().sum()),
+        "LTNtorch": ltn
+        and (lambda: -D(*ltn.diag(ltn.Variable("x", logits.softmax(-1)), ltn.Variable("y", labels))).value.log().sum()),
         HAND: lambda: F.cross_entropy(logits, labels, reduction="sum"),
     }
     yield untuned("cross-entropy as a rule", sides, [logits])
-    targets, agrees = torch.randint(2, logits.shape).float(), lc.logic_to_loss("forall c: Label(c) <-> Y(c)", {"Y": SIGMOID})
-    sides = {"logicc": lambda: agrees(Y=logits, Label=targets), HAND: lambda: F.binary_cross_entropy_with_logits(logits, targets, reduction="sum")}
+    targets, agrees = (
+        torch.randint(2, logits.shape).float(),
+        lc.logic_to_loss("forall c: Label(c) <-> Y(c)", {"Y": SIGMOID}),
+    )
+    sides = {
+        "logicc": lambda: agrees(Y=logits, Label=targets),
+        HAND: lambda: F.binary_cross_entropy_with_logits(logits, targets, reduction="sum"),
+    }
     yield untuned("binary cross-entropy as a rule", sides, [logits])
     few = lc.logic_to_loss("at_most 3 c: Y(c)", {"Y": SIGMOID})
 
@@ -330,10 +410,17 @@ def regression(options):
         prices = net(x)
         return ((prices - prices.t()).relu() * (x[:, :1] <= x[:, 0])).sum()
 
-    yield untuned("monotonicity over pairs", {"logicc": lambda: monotone(Batch=x), HAND: by_hand, MODELS: lambda: net(x).sum()}, parameters(net))
+    yield untuned(
+        "monotonicity over pairs",
+        {"logicc": lambda: monotone(Batch=x), HAND: by_hand, MODELS: lambda: net(x).sum()},
+        parameters(net),
+    )
     y = logits_of(128 * options.scale, 41)
     bounds = lc.logic_to_loss([f"y[{i}] + 0.1 <= y[{i + 1}]" for i in range(40)] + ["-2 <= y <= 2"])
-    sides = {"logicc": lambda: bounds(y=y), HAND: lambda: (y[:, :-1] + 0.1 - y[:, 1:]).relu().sum() + (y.abs() - 2).relu().sum()}
+    sides = {
+        "logicc": lambda: bounds(y=y),
+        HAND: lambda: (y[:, :-1] + 0.1 - y[:, 1:]).relu().sum() + (y.abs() - 2).relu().sum(),
+    }
     yield untuned("41 linear requirements", sides, [y])
 
 

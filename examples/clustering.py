@@ -20,7 +20,11 @@ def main(steps=600, picture="clustering.png"):
     truth = torch.arange(200) % 4
     points = torch.tensor([[-0.5, -0.5], [-0.5, 0.5], [0.5, -0.5], [0.5, 0.5]])[truth] + 0.12 * torch.randn(200, 2)
     net = nn.Sequential(nn.Linear(2, 16), nn.ELU(), nn.Linear(16, 16), nn.ELU(), nn.Linear(16, 4))
-    symbols = {"In": Predicate(net, activation="softmax"), "distance": lambda x, y: (x - y).norm(dim=-1), "Points": points}
+    symbols = {
+        "In": Predicate(net, activation="softmax"),
+        "distance": lambda x, y: (x - y).norm(dim=-1),
+        "Points": points,
+    }
     exists = PMean(1)
     axioms = logic_to_loss(AXIOMS, symbols, mode="ltn", forall=PMeanError(4), exists=exists)
     optimiser = torch.optim.Adam(net.parameters(), lr=0.003)

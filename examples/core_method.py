@@ -21,7 +21,9 @@ def main(m=6, picture="core_method.png"):
     for axes, (low, high) in zip(figure.subplots(1, 2), ((-0.01, 0.345), (0.247, 0.274))):
         xs = torch.linspace(low, high, 4000, dtype=torch.float64)[:, None]
         axes.plot(xs, network(xs), color="C0", linewidth=1, label="the network")
-        axes.scatter(points, [embedding.f(x) for x in points], s=14, color="black", zorder=3, label="f on interpretations")
+        axes.scatter(
+            points, [embedding.f(x) for x in points], s=14, color="black", zorder=3, label="f on interpretations"
+        )
         axes.plot([low, high], [low, high], color="lightgray")
         corners = [corner for x, y in itertools.pairwise(path) for corner in ((x, y), (y, y))]
         axes.plot(*zip(*corners), color="C3", linewidth=1, label="the path from 0")

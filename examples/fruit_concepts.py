@@ -42,8 +42,13 @@ def main(steps=600, picture="fruit_concepts.png"):
     figure, results = Figure(figsize=(10, 4.2), layout="constrained"), {}
     for axes, kind in zip(figure.subplots(1, 2), (NeuralTensor, Convex)):
         concepts = learn(kind, data, steps)
-        between, fruit = concepts["Apple"](torch.tensor([0.0, 0.5])).item(), concepts["Fruit"](data["Apples"]).min().item()
-        print(f"{kind.__name__:13} Apple, midway between two apples: {between:.2f}   Fruit, least of any apple: {fruit:.2f}")
+        between, fruit = (
+            concepts["Apple"](torch.tensor([0.0, 0.5])).item(),
+            concepts["Fruit"](data["Apples"]).min().item(),
+        )
+        print(
+            f"{kind.__name__:13} Apple, midway between apples: {between:.2f}   Fruit, least of any apple: {fruit:.2f}"
+        )
         results[kind.__name__] = between, fruit
         plot_regions(concepts, points=torch.cat([*data.values()]), bounds=[(-3, 3), (-3, 3)], axes=axes)
         axes.set(title=kind.__name__, xlabel="hue", ylabel="roundness")

@@ -9,7 +9,7 @@ from torch import nn
 
 from logicc import Predicate, logic_to_loss
 
-DIGITS = "zero one two three four five six seven eight nine".split()
+DIGITS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
 GROUPS = {"even": ["low_even", "high_even"], "odd": ["low_odd", "high_odd"]}
 GROUPS |= {"low_even": DIGITS[0:5:2], "high_even": DIGITS[6::2], "low_odd": DIGITS[1:5:2], "high_odd": DIGITS[5::2]}
 LABELS = [*DIGITS, *GROUPS]

@@ -21,7 +21,10 @@ def graphs(count):
 def main(steps=400):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 1), nn.Sigmoid(), nn.Flatten(2))
-    agrees, optimiser = logic_to_loss("forall x, y: Reachable(x, y) <-> path(x, y)"), torch.optim.Adam(net.parameters(), 0.02)
+    agrees, optimiser = (
+        logic_to_loss("forall x, y: Reachable(x, y) <-> path(x, y)"),
+        torch.optim.Adam(net.parameters(), 0.02),
+    )
     for _ in range(steps):
         offsets, edges = graphs(16)
         optimiser.zero_grad()

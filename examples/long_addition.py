@@ -33,7 +33,9 @@ def main(length=15, epochs=15):
             rule(a=images[a], b=images[b], total=total, reduction="mean").backward()
             optimiser.step()
         accuracy = mnist.accuracy(net, test_images, test_digits)
-        print(f"epoch {epoch:2}  {time.time() - start:3.0f} s  held-out digits read correctly: {accuracy:.1%}", flush=True)
+        print(
+            f"epoch {epoch:2}  {time.time() - start:3.0f} s  held-out digits read correctly: {accuracy:.1%}", flush=True
+        )
     return accuracy
 
 

@@ -5,7 +5,7 @@ from torch import nn
 
 from logicc import Constant, Exists, ForAll, Implies, Predicate, Variable, logic_to_loss
 
-FRIENDS = "ab ae af ag bc cd ef gh ij jm kl mn".split()
+FRIENDS = ["ab", "ae", "af", "ag", "bc", "cd", "ef", "gh", "ij", "jm", "kl", "mn"]
 FIRST_GROUP, SECOND_GROUP, SMOKERS, ILL = "abcdefgh", "ijklmn", "aefgjn", "ae"
 
 

@@ -11,7 +11,10 @@ RULE = 'forall t where Real(t + 1): Tag(t + 1, "I") -> Tag(t, "B") | Tag(t, "I")
 
 def sentences(count, longest):
     """Made-up sentences: noisy features of tags that follow the rule, with -100 as the padding's tag."""
-    transitions, tags = torch.tensor([[0.8, 0.2, 0.0], [0.2, 0.0, 0.8], [0.5, 0.1, 0.4]]), [torch.zeros(count, 1).long()]
+    transitions, tags = (
+        torch.tensor([[0.8, 0.2, 0.0], [0.2, 0.0, 0.8], [0.5, 0.1, 0.4]]),
+        [torch.zeros(count, 1).long()],
+    )
     for _ in range(longest):
         tags.append(torch.multinomial(transitions[tags[-1][:, 0]], 1))
     tags, real = torch.cat(tags[1:], 1), torch.arange(longest) < torch.randint(3, longest + 1, (count, 1))
@@ -46,7 +49,10 @@ def main(steps=300):
     decoded = rule.decode(Tag=logits, Real=real)["Tag"]
     for name, predicted in (("arg max", logits.argmax(-1)), ("decode", decoded)):
         broken = ((predicted[:, :-1] == 0) & (predicted[:, 1:] == 2) & real[:, 1:]).any(1).float().mean()
-        print(f"{name:8} sentences that break the rule: {broken:5.1%}   tags right: {(predicted == tags)[real].float().mean():.1%}")
+        print(
+            f"{name:8} sentences that break the rule: {broken:5.1%}   "
+            f"tags right: {(predicted == tags)[real].float().mean():.1%}"
+        )
     same = sum(viterbi(row[kept]) == path[kept].tolist() for row, path, kept in zip(logits, decoded, real))
     print(f"decode equals Viterbi on {same} of {len(logits)} sentences")
     return same / len(logits)

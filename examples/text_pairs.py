@@ -27,7 +27,9 @@ class CrossEncoder(nn.Module):
 
 def main():
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    q, same, passages = (tokenizer(texts, padding=True, return_tensors="pt") for texts in (QUESTIONS, PARAPHRASES, PASSAGES))
+    q, same, passages = (
+        tokenizer(texts, padding=True, return_tensors="pt") for texts in (QUESTIONS, PARAPHRASES, PASSAGES)
+    )
     answers = Predicate(CrossEncoder(), activation="sigmoid", output="logits")
     rule = logic_to_loss("consistent: forall p in Passages: Answers(q, p) <-> Answers(same, p)", {"Answers": answers})
     loss = rule(q=q, same=same, Passages=passages)

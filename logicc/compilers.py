@@ -53,7 +53,9 @@ class LogicCompiler(Connectives):
     ) -> CompiledExpression:
         for option, aggregator in (("forall", forall), ("exists", exists)):
             if aggregator is not None and not isinstance(aggregator, Aggregator):
-                raise LogicError(f"{option}= takes PMeanError(p), PMean(p), Mean(), Min() or Max(), not {aggregator!r}.")
+                raise LogicError(
+                    f"{option}= takes PMeanError(p), PMean(p), Mean(), Min() or Max(), not {aggregator!r}."
+                )
         one_of("implication", spelled(implication), (None, *IMPLICATIONS))
         if not isinstance(scale, int | float) or not 0 < scale < math.inf:
             raise LogicError(f"scale must be a positive number, not {scale!r}.")

@@ -57,7 +57,11 @@ def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
             _forms.clear()
         _forms[form] = known
     definition, plans = known
-    request = (objectives.satisfaction, "forall", False) if weights else (results.term_value if definition.as_term else results.truths,)
+    request = (
+        (objectives.satisfaction, "forall", False)
+        if weights
+        else (results.term_value if definition.as_term else results.truths,)
+    )
     inputs = Inputs(models.values())
     part = (request, 0, definition.signature(inputs, data, {}))
     return planner.run(plans, _Evaluation((definition, models)), (inputs.mode(), None, part), inputs)
@@ -68,7 +72,10 @@ def _define(exprs: list[Expr], weights: tuple[float, ...] | None, abstraction: A
     for expr in exprs:
         for leaf in free_leaves(expr):
             if leaf.name not in data:
-                raise LogicError(f"{leaf} has no tensor, so `{expr}` has no value. Use Variable({leaf.name!r}, tensor), or compile_logic.")
+                raise LogicError(
+                    f"{leaf} has no tensor, so `{expr}` has no value. "
+                    f"Use Variable({leaf.name!r}, tensor), or compile_logic."
+                )
     first = exprs[0]
     if not first.is_formula and not first.is_term:
         raise LogicError(f"`{first}` is neither a formula nor a term, so it has no value.")

@@ -67,7 +67,9 @@ class Generator:
 
     def comparison(self, scope):
         left = self.random.choice([*scope, lc.Variable("n")]) + self.index(scope)
-        return self.random.choice([lc.Eq, lc.Eq, lc.Ne, lambda a, b: a < b, lambda a, b: a >= b])(left, self.index(scope))
+        return self.random.choice([lc.Eq, lc.Eq, lc.Ne, lambda a, b: a < b, lambda a, b: a >= b])(
+            left, self.index(scope)
+        )
 
     def quantified(self, scope, depth):
         variables = [lc.Variable(f"v{next(self.fresh)}") for _ in range(self.random.choice([1, 1, 2]))]

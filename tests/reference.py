@@ -150,7 +150,9 @@ def cases(expr, world, scope):
             domains.append(range(*[term(c, scope) for c in domain.children]) if is_range else domain.label[0])
     for values in itertools.product(*domains):
         inner = {**scope, **dict(zip(names, values))}
-        if not left_out(expr, set(names), world, inner) and (expr.where is None or holds(expr.where, world.guards or world, inner)):
+        if not left_out(expr, set(names), world, inner) and (
+            expr.where is None or holds(expr.where, world.guards or world, inner)
+        ):
             yield inner
 
 
@@ -191,7 +193,9 @@ def truth(expr, logic, world, scope, learnable=True):
         if kind in ("forall", "exists"):
             return getattr(logic, kind)(values, any(binder.domain is None for binder in expr.binders))
         return logic.count(kind, expr.count, values)
-    positive = [learnable and (kind in ("and", "or") or kind == "implies" and i == 1) for i in range(len(expr.children))]
+    positive = [
+        learnable and (kind in ("and", "or") or kind == "implies" and i == 1) for i in range(len(expr.children))
+    ]
     values = [truth(child, logic, world, scope, flag) for child, flag in zip(expr.children, positive)]
     if kind in ("and", "or", "not"):
         return 1 - values[0] if kind == "not" else (logic.conjunction if kind == "and" else logic.disjunction)(values)

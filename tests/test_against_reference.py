@@ -119,6 +119,8 @@ def test_rule_sets_run_as_one_and_agree(name):
         generator, values = rf.Generator(seed + 50_000, counting=name != "plug-in"), rf.bindings(seed)
         formulas = [generator.formula(depth=1 + i % 2) for i in range(40)]
         losses = lc.logic_to_loss(formulas, rf.predicates(), **BACK_ENDS[name])
-        for formula, got in zip(formulas, losses.per_rule(**values, reduction="none", post_processing=lambda s: s).values()):
+        for formula, got in zip(
+            formulas, losses.per_rule(**values, reduction="none", post_processing=lambda s: s).values()
+        ):
             if not at_a_kink(formula, name, values):
                 assert_same(got, expected_truths(formula, name, values), values, formula)

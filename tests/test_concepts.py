@@ -43,7 +43,9 @@ def test_the_original_does_dip():
 @pytest.mark.parametrize(("V", "b", "u"), [([0], [1], [-5]), ([4, -4], [-2, -2], [1, 1])])
 def test_negative_definite_slices_are_not_enough(V, b, u):
     concept = NeuralTensor(1, len(u))
-    concept.load_state_dict({"W": -torch.ones(len(u), 1, 1), "V": torch.tensor(V)[:, None], "b": torch.tensor(b), "u": torch.tensor(u)})
+    concept.load_state_dict(
+        {"W": -torch.ones(len(u), 1, 1), "V": torch.tensor(V)[:, None], "b": torch.tensor(b), "u": torch.tensor(u)}
+    )
     left, middle, right = concept(torch.tensor([[-2.0], [0], [2]]))
     assert middle < min(left, right) - 0.3
 
@@ -109,7 +111,10 @@ def test_four_slices_fit_a_triangle():
     accuracies = []
     for k in (1, 4):
         concept = Convex(2, k).fit_to(points[:3000][inside[:3000]])
-        rule, optimiser = lc.logic_to_loss("Inside <-> C(x)", {"C": concept}), torch.optim.Adam(concept.parameters(), 0.05)
+        rule, optimiser = (
+            lc.logic_to_loss("Inside <-> C(x)", {"C": concept}),
+            torch.optim.Adam(concept.parameters(), 0.05),
+        )
         for _ in range(400):
             optimiser.zero_grad()
             rule(x=points[:3000], Inside=inside[:3000]).backward()

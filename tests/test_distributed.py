@@ -56,10 +56,14 @@ def check(rank):
             loss = model(x=x[own], y=y[own], **call)
             assert relation.rows == (("R(" in text) + ("R(y, x)" in text)) * len(x[own]) * 7, text
             loss.backward()
-            got, wanted = ([value, *[p.grad for p in rule.parameters()]] for value, rule in ((loss, sharded), (expected, whole)))
+            got, wanted = (
+                [value, *[p.grad for p in rule.parameters()]] for value, rule in ((loss, sharded), (expected, whole))
+            )
             torch.testing.assert_close(got, wanted, msg=lambda message, text=text: f"{text}\n{message}")
         whole, sharded = (make("exists y: R(x, y)", {}, sharded=names)[0] for names in ([], ["x", "y"]))
-        torch.testing.assert_close(sharded(x=x[own], y=y[own], reduction="none"), whole(x=x, y=y, reduction="none")[own])
+        torch.testing.assert_close(
+            sharded(x=x[own], y=y[own], reduction="none"), whole(x=x, y=y, reduction="none")[own]
+        )
         assert sharded.report(x=x[own], y=y[own])["rule_1"].cases == 7
 
     plain, whole = DistributedDataParallel(make("P(x)", {})[0]), make("P(x)", {})[0]

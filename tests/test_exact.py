@@ -128,13 +128,18 @@ def test_impossible_evidence_leaves_the_other_rows_alone():
 
 
 @pytest.mark.parametrize("sign", ["==", "!=", "<", "<=", ">", ">="])
-@pytest.mark.parametrize("left", ["6 * D(0) + 2 * D(1) - 12 * D(2) + 1", "3 * D(0) + 5 * D(1) + 7 * D(2)", "D(0) * D(1) - D(2)"])
+@pytest.mark.parametrize(
+    "left", ["6 * D(0) + 2 * D(1) - 12 * D(2) + 1", "3 * D(0) + 5 * D(1) + 7 * D(2)", "D(0) * D(1) - D(2)"]
+)
 def test_arithmetic_on_classes(left, sign):
     logits, target = torch.randn(3, 4), torch.arange(-45, 50)
     got = exact(f"{left} {sign} n + 2 * m", {"D": SOFTMAX}).satisfaction(D=logits, n=target - 6, m=3, quantify="none")
     shares, expected = logits.softmax(-1), 0
     for digits in itertools.product(range(4), repeat=3):
-        value = reference.term(lc.parse(left.replace("(", "").replace(")", "") + " == 0").children[0], dict(zip(("D0", "D1", "D2"), digits)))
+        value = reference.term(
+            lc.parse(left.replace("(", "").replace(")", "") + " == 0").children[0],
+            dict(zip(("D0", "D1", "D2"), digits)),
+        )
         expected = expected + shares[range(3), digits].prod() * reference.SIGNS[sign](value, target)
     close(got, expected)
 
@@ -155,7 +160,11 @@ def test_hundred_digit_addition():
 def sudoku(box):
     side = box * box
     cells = list(itertools.product(range(side), repeat=2))
-    lines = [[c for c in cells if key(*c) == i] for key in (lambda r, c: r, lambda r, c: c, lambda r, c: r // box * box + c // box) for i in range(side)]
+    lines = [
+        [c for c in cells if key(*c) == i]
+        for key in (lambda r, c: r, lambda r, c: c, lambda r, c: r // box * box + c // box)
+        for i in range(side)
+    ]
     groups = [[(r * side + c) * side + v for v in range(side)] for r, c in cells]
     groups += [[(r * side + c) * side + v for r, c in line] for line in lines for v in range(side)]
     rename = random.Random(0).sample(range(side**3), side**3)

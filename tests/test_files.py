@@ -44,7 +44,12 @@ def test_dimacs_layouts_and_names(text, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("1 2 0", "starts with"), ("p cnf 1 1\n2 0", "only 1 variables"), ("p cnf 2 2\n1 0", "declares 2 clauses"), ("p cnf 2 1\n1 x 0", "whole numbers")],
+    [
+        ("1 2 0", "starts with"),
+        ("p cnf 1 1\n2 0", "only 1 variables"),
+        ("p cnf 2 2\n1 0", "declares 2 clauses"),
+        ("p cnf 2 1\n1 x 0", "whole numbers"),
+    ],
 )
 def test_bad_dimacs(text, cause, tmp_path):
     with pytest.raises(LogicError, match=cause):

@@ -23,7 +23,10 @@ x, y = lc.Variable("x y")
     ("spellings", "tree"),
     [
         (["~a", "!a", "not a", "NOT a", "¬a"], ~a),
-        (["a & b", "a && b", "a and b", "a ∧ b", r"a /\ b", "a\u00a0&\tb", "a &\n b", "a\n & b", "(a\n&\nb) # c"], a & b),
+        (
+            ["a & b", "a && b", "a and b", "a ∧ b", r"a /\ b", "a\u00a0&\tb", "a &\n b", "a\n & b", "(a\n&\nb) # c"],
+            a & b,
+        ),
         (["a | b", "a || b", "a OR b", "a ∨ b", r"a \/ b"], a | b),
         (["a xor b", "a ⊕ b"], a ^ b),
         (["a -> b", "a=>b", "a --> b", "a ==> b", "a implies b", "a → b", "a ⇒ b", "a ⟹ b", "a −> b"], a >> b),
@@ -98,13 +101,19 @@ def test_python_traps_are_refused(build, cause):
         build()
 
 
-@pytest.mark.parametrize("text", ["(" * 10**5 + "a", "~" * 10**6 + "a", "a -> " * 10**5 + "a", "-" * 300 + "x < 1", "a" * (10**7 + 1)], ids=range(5))
+@pytest.mark.parametrize(
+    "text",
+    ["(" * 10**5 + "a", "~" * 10**6 + "a", "a -> " * 10**5 + "a", "-" * 300 + "x < 1", "a" * (10**7 + 1)],
+    ids=range(5),
+)
 def test_limits(text):
     with pytest.raises(LimitError, match="limit"):
         parse(text)
 
 
-@pytest.mark.parametrize("wrap", ["~({})", "(a & ({})) | b", "a <-> ({})", "({}) -> b", "exists i in [0]: T(i) xor ({})"])
+@pytest.mark.parametrize(
+    "wrap", ["~({})", "(a & ({})) | b", "a <-> ({})", "({}) -> b", "exists i in [0]: T(i) xor ({})"]
+)
 def test_the_deepest_formula_runs(wrap):
     text = "a"
     for _ in range(200 // parse(wrap.format("a")).depth):
@@ -118,7 +127,11 @@ def test_the_deepest_formula_runs(wrap):
 
 def test_rule_sets():
     rules = parse("\n# pets\nfirst: a |\n  b\n`no 2` [2.5]:\n  c\nP(x)\n")
-    assert [(r.name, r.weight, r.formula) for r in rules] == [("first", 1, a | b), ("no 2", 2.5, c), ("rule_3", 1, P(x))]
+    assert [(r.name, r.weight, r.formula) for r in rules] == [
+        ("first", 1, a | b),
+        ("no 2", 2.5, c),
+        ("rule_3", 1, P(x)),
+    ]
     assert parse(str(rules)) == rules and rules["first"] == rules[0]
 
 
@@ -138,7 +151,9 @@ def test_results_do_not_depend_on_the_hash_seed():
         "print(lc.And(sympy.Or(*[P(n) for n in 'abcdef']), lc.ForAll(x, set('uvwxyz'), P(x))))"
     )
     outputs = {
-        subprocess.run([sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}, capture_output=True, check=True).stdout
+        subprocess.run(
+            [sys.executable, "-c", script], env={**os.environ, "PYTHONHASHSEED": seed}, capture_output=True, check=True
+        ).stdout
         for seed in "12"
     }
     assert len(outputs) == 1
@@ -151,7 +166,19 @@ def test_latex_escapes_names():
 
 def test_mutated_text_gives_a_tree_or_a_logic_error():
     chance = random.Random(0)
-    pieces = [*"()[]{},.:~&|<>=-+*/%^`\"'\n#∀∃→⊕“ ", "forall ", " in ", " where ", "..", "exactly", "zip", "1e999", "range(", "abs", "0"]
+    pieces = [
+        *"()[]{},.:~&|<>=-+*/%^`\"'\n#∀∃→⊕“ ",
+        "forall ",
+        " in ",
+        " where ",
+        "..",
+        "exactly",
+        "zip",
+        "1e999",
+        "range(",
+        "abs",
+        "0",
+    ]
     parsed = 0
     for seed in range(1500):
         text = list(str(rf.Generator(seed % 100).formula(depth=2)))

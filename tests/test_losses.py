@@ -28,7 +28,12 @@ def test_quantify_reduction_and_post_processing():
     close(logic_to_loss("P", post_processing=torch.sqrt)(P=P), P.prod().sqrt())
     close(logic_to_loss("P", tnorm="Gödel")(P=P), 1 - P.min())
     close(logic_to_loss("P & Q", tnorm="lukasiewicz")(P=P, Q=Q), (2 - P - Q).sum())
-    for options in ({"quantify": "some"}, {"reduction": "max"}, {"post_processing": "sqrt"}, {"quantify": "exists", "reduction": "sum"}):
+    for options in (
+        {"quantify": "some"},
+        {"reduction": "max"},
+        {"post_processing": "sqrt"},
+        {"quantify": "exists", "reduction": "sum"},
+    ):
         with pytest.raises(LogicError):
             loss(P=P, **options)
 
@@ -108,7 +113,9 @@ def test_overriding_a_built_in_takes_effect():
     close(compile_logic("P -> Q & P", tnorm=Sharper())(P=P, Q=Q), torch.maximum(1 - P, P * Q))
 
 
-@pytest.mark.parametrize("options", [{"mode": "fuzzy"}, {"tnorm": "prod"}, {"alpha": 2}, {"mode": "ltu", "alpha": -1}, {"forall": "mean"}])
+@pytest.mark.parametrize(
+    "options", [{"mode": "fuzzy"}, {"tnorm": "prod"}, {"alpha": 2}, {"mode": "ltu", "alpha": -1}, {"forall": "mean"}]
+)
 def test_bad_options(options):
     with pytest.raises(LogicError):
         compile_logic("P", **options)
@@ -128,7 +135,9 @@ def scaled(net, x):
     return net(x).sigmoid()
 
 
-@pytest.mark.parametrize("wrap", [lambda net: net, lambda net: lambda x: net(x).sigmoid(), lambda net: functools.partial(scaled, net)])
+@pytest.mark.parametrize(
+    "wrap", [lambda net: net, lambda net: lambda x: net(x).sigmoid(), lambda net: functools.partial(scaled, net)]
+)
 def test_a_deep_copy_trains_its_own_weights(wrap):
     net, x = nn.Linear(2, 1), torch.randn(4, 2)
     rule = logic_to_loss("P(X)", {"P": wrap(net)})
@@ -158,7 +167,9 @@ def test_combined_weights():
     a, b = -P.log().sum(), 1 - Q.min()
     close(CombinedLoss(losses).loss(bindings), a + b)
     close(CombinedLoss(losses, {"a": 2, "b": 0.5})(bindings), 2 * a + 0.5 * b)
-    close(CombinedLoss(losses, {"a": 3, "b": nn.Parameter(torch.tensor(1.0))}, normalize=True)(bindings), (3 * a + b) / 4)
+    close(
+        CombinedLoss(losses, {"a": 3, "b": nn.Parameter(torch.tensor(1.0))}, normalize=True)(bindings), (3 * a + b) / 4
+    )
     close(CombinedLoss(losses)(bindings, reduction="mean"), a / 3 + 1 - Q.mean())
     close(CombinedLoss(losses).per_loss(bindings), {"a": a, "b": b})
     for zero in (0, nn.Parameter(torch.tensor(0.0))):

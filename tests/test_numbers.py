@@ -52,6 +52,7 @@ LOGITS_ONLY = {name: table for name, table in rf.TABLES.items() if table[1] != "
 @pytest.mark.parametrize("spread", [20, 100, 600])
 def test_random_formulas_at_saturation(name, spread):
     """The reference is plain arithmetic, so here it runs on numbers with thousands of digits."""
+
     def exact_loss(formula, values):
         total = mpmath.mpf(0)
         for row, (world, scope) in enumerate(rf.worlds(values, LOGITS_ONLY)):

@@ -100,7 +100,11 @@ def test_softmax_terms():
     digit = {"Digit": Predicate(lambda x: x, activation="softmax")}
     pairs = a.softmax(-1)[:, :, None] * b.softmax(-1)[:, None]
     sums = torch.arange(5)[:, None] + torch.arange(5)
-    for text, kept in [("== total", sums == total[:, None, None]), ("< 4", sums < 4), ("!= 2 * Digit(b)", ~torch.eye(5).bool())]:
+    for text, kept in [
+        ("== total", sums == total[:, None, None]),
+        ("< 4", sums < 4),
+        ("!= 2 * Digit(b)", ~torch.eye(5).bool()),
+    ]:
         rule = compile_logic(f"Digit(a) + Digit(b) {text}", digit)
         close(rule(a=a, b=b, total=total), 1 - (1 - pairs * kept).flatten(1).prod(1))
     rule = compile_logic("Digit(a) + Digit(b) == total", digit)
@@ -146,7 +150,10 @@ def test_output_picks_a_head():
 
 def test_dict_and_tuple_inputs():
     ids, mask = torch.rand(4, 2), torch.rand(4)
-    close(compile_logic("P(X)", {"P": lambda x: x["ids"][:, 0] * x["mask"]})(X={"ids": ids, "mask": mask}), ids[:, 0] * mask)
+    close(
+        compile_logic("P(X)", {"P": lambda x: x["ids"][:, 0] * x["mask"]})(X={"ids": ids, "mask": mask}),
+        ids[:, 0] * mask,
+    )
     close(compile_logic("P(X)", {"P": lambda ids=None, mask=None: mask})(X={"ids": ids, "mask": mask}), mask)
     close(compile_logic('P(X["mask"])', {"P": lambda x: x})(X={"ids": ids, "mask": mask}), mask)
     pairs = compile_logic("exists x, y in D: P(x, y)", {"P": lambda x, y: x[1] * y[0][:, 0]}, tnorm="godel")

@@ -39,7 +39,11 @@ def test_even_and_odd():
 
 def test_models():
     assert Program("p :- p. q :- not p.").model() == {"q"}
-    assert Program("move(a,b). move(b,c). win(X) :- move(X,Y), not win(Y).").model() == {"move(a,b)", "move(b,c)", "win(b)"}
+    assert Program("move(a,b). move(b,c). win(X) :- move(X,Y), not win(Y).").model() == {
+        "move(a,b)",
+        "move(b,c)",
+        "win(b)",
+    }
     assert Program("p :- not p. p :- q. q :- q.").model() == {"p", "q"}
     assert Program(PATHS).step({"edge(a,b)"}) == {"path(a,b)"}
     with pytest.raises(CycleError) as error:
@@ -60,7 +64,8 @@ def test_models():
         (lambda: Program("p(a). q :- p."), "argument"), (lambda: Program("p(" * 9999), "nesting limit"),
         (lambda: Program("p.").step({"q"}), "no predicate"), (lambda: Program(NATURALS).layer(), "function symbols"),
         (lambda: Program("p(X) :- e(X), not p(X).").layer(), "stratified"),
-        (lambda: Program(PATHS).layer()(), "pass edge="), (lambda: Program(PATHS).layer()(edge=torch.rand(2, 3)), "differ"),
+        (lambda: Program(PATHS).layer()(), "pass edge="),
+        (lambda: Program(PATHS).layer()(edge=torch.rand(2, 3)), "differ"),
         (lambda: Program(PATHS).layer()(edge=torch.randn(9, 9)), "sigmoid"),
         (lambda: Program("p :- p.").embedding(1).approximate(), "not acyclic"),
         (lambda: Program(NATURALS).embedding(17).approximate(), "limit of 16"),
@@ -115,7 +120,10 @@ def test_cilp_recovers_a_missing_clause(seed):
 def test_embedded_values():
     naturals, even_odd = Program(NATURALS).embedding(12), Program(EVEN_ODD).embedding(12)
     for true in subsets([f"n({numeral(i)})" for i in range(4)]):
-        assert naturals.f(naturals.rep(true)) == (1 + naturals.rep(true)) / 4 and naturals.atoms(naturals.rep(true)) == true
+        assert (
+            naturals.f(naturals.rep(true)) == (1 + naturals.rep(true)) / 4
+            and naturals.atoms(naturals.rep(true)) == true
+        )
     assert even_odd.rep({"e(0)", "e(s(0))", "e(s(s(0)))"}) == Fraction(273, 1024)
     assert even_odd.atoms(0.25 - 1e-9) == {"e(0)"} and even_odd.atoms(-5) == set()
     x = 0
@@ -135,7 +143,9 @@ def test_the_network_reaches_the_supported_model(text, limit, m):
         for _ in range(m):
             x = network(x)
     assert network[0].out_features <= max(2 ** (m - 1) - 1, 1) and (x - limit).abs().max() < 4.0**-m
-    assert all(embedding.atoms(value) == Program(text).model(12) & embedding.levels.keys() for value in (x.min(), x.max()))
+    assert all(
+        embedding.atoms(value) == Program(text).model(12) & embedding.levels.keys() for value in (x.min(), x.max())
+    )
 
 
 def random_stratified(chance):
@@ -147,16 +157,25 @@ def random_stratified(chance):
 
     clauses = ["p(X,Y) :- e(X,Y), u(Y).", "q(1)."]
     for head in "ppqqrrstt":
-        body = [atom(chance.choice([n for n in arities if strata[n] <= strata[head]]), "XXYYZZ0") for _ in range(chance.randint(1, 3))]
+        body = [
+            atom(chance.choice([n for n in arities if strata[n] <= strata[head]]), "XXYYZZ0")
+            for _ in range(chance.randint(1, 3))
+        ]
         bound = [*{c for literal in body for c in literal if c.isupper()}]
         terms = sorted(bound) * 3 + ["2"]
-        body += [f"not {atom(chance.choice([n for n in arities if strata[n] < strata[head]]), terms)}"] * (chance.random() < 0.5)
+        body += [f"not {atom(chance.choice([n for n in arities if strata[n] < strata[head]]), terms)}"] * (
+            chance.random() < 0.5
+        )
         clauses.append(f"{atom(head, terms)} :- {', '.join(body)}.")
     return " ".join(clauses)
 
 
 def atoms_of(tables):
-    return {name + (f"({','.join(map(str, at))})" if at else "") for name, table in tables.items() for at in table.nonzero().tolist()}
+    return {
+        name + (f"({','.join(map(str, at))})" if at else "")
+        for name, table in tables.items()
+        for at in table.nonzero().tolist()
+    }
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -171,7 +190,11 @@ def test_the_layer_equals_clingo(seed):
         control.ground()
         with control.solve(yield_=True) as models:
             expected = set(map(str, next(iter(models)).symbols(atoms=True)))
-        assert given | atoms_of({name: table[row] for name, table in derived.items()}) == expected == Program(whole).model()
+        assert (
+            given | atoms_of({name: table[row] for name, table in derived.items()})
+            == expected
+            == Program(whole).model()
+        )
 
 
 @pytest.mark.parametrize("semiring", ["max-product", "max-min"])

@@ -81,7 +81,9 @@ def test_torch_compile_of_a_whole_step():
     combined = lc.CombinedLoss({"rules": rules, "order": transitive}, {"rules": lc.Multiplier(2.0), "order": 0.5})
 
     def step(logits):
-        return rules(logits) * rules(logits, reduction="mean") + combined({"rules": logits, "order": {"R": logits[:3].sigmoid()}})
+        return rules(logits) * rules(logits, reduction="mean") + combined(
+            {"rules": logits, "order": {"R": logits[:3].sigmoid()}}
+        )
 
     logits = torch.randn(8, 3)
     close(torch.compile(step, fullgraph=True, backend="eager")(logits), step(logits))

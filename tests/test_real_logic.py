@@ -111,7 +111,14 @@ V = torch.tensor([0.8, 0.7])
 
 @pytest.mark.parametrize(
     ("aggregator", "expected"),
-    [(lc.PMeanError(100), 0.7021), (lc.PMeanError(2), 1 - 0.065**0.5), (lc.PMean(2), 0.565**0.5), (lc.Mean(), 0.75), (lc.Min(), 0.7), (lc.Max(), 0.8)],
+    [
+        (lc.PMeanError(100), 0.7021),
+        (lc.PMeanError(2), 1 - 0.065**0.5),
+        (lc.PMean(2), 0.565**0.5),
+        (lc.Mean(), 0.75),
+        (lc.Min(), 0.7),
+        (lc.Max(), 0.8),
+    ],
 )
 def test_aggregators(aggregator, expected):
     options = {"mode": "ltn", "forall": aggregator, "exists": aggregator}
@@ -215,7 +222,10 @@ def test_monotonicity_over_pairs():
     ("text", "falsity"),
     [
         (TRANSITIVE, lambda r, f: r[:, :, None] * r * f[:, None]),
-        ("forall x, y, z, w: R(x, y) & R(y, z) & R(z, w) -> R(x, w)", lambda r, f: torch.einsum("xy,yz,zw,xw->xyzw", r, r, r, f)),
+        (
+            "forall x, y, z, w: R(x, y) & R(y, z) & R(z, w) -> R(x, w)",
+            lambda r, f: torch.einsum("xy,yz,zw,xw->xyzw", r, r, r, f),
+        ),
         ("forall x, y, z in range(5): R(x, x) -> R(y, 0)", lambda r, f: r.diagonal()[:, None] * f[:, 0]),
     ],
 )
@@ -229,7 +239,9 @@ def test_contraction_agrees_with_broadcasting(text, falsity, spread, p):
     assert ("matrix product" in loss.explain(R=logits)) == (p < 100)
 
 
-@pytest.mark.parametrize("options", [{}, {"tnorm": "godel"}, {"tnorm": "lukasiewicz"}, {"mode": "ltn", "tnorm": "godel"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"tnorm": "godel"}, {"tnorm": "lukasiewicz"}, {"mode": "ltn", "tnorm": "godel"}]
+)
 def test_tiles_keep_value_and_gradient_under_the_budget(options, limits):
     table = (torch.rand(24, 24) * 0.9 + 0.05).requires_grad_()
     whole = logic_to_loss(TRANSITIVE, **options)(R=table)

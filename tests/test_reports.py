@@ -83,7 +83,12 @@ def test_names_stay_text():
 def test_explain(capsys):
     net = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, 10))
     rule = lc.logic_to_loss("Digit(a) + Digit(b) == total", {"Digit": lc.Predicate(net, activation="softmax")})
-    for text in (rule.explain(), rule.explain(a=torch.randn(64, 4), b=torch.randn(64, 4), total=torch.randint(19, (64,)))):
-        assert all(part in text for part in ("Model calls: 2", "Digit(a)", "Axes: batch", "an equation is solved", "softmax"))
+    for text in (
+        rule.explain(),
+        rule.explain(a=torch.randn(64, 4), b=torch.randn(64, 4), total=torch.randint(19, (64,))),
+    ):
+        assert all(
+            part in text for part in ("Model calls: 2", "Digit(a)", "Axes: batch", "an equation is solved", "softmax")
+        )
     assert "Largest intermediate: (" in text and text in capsys.readouterr().out
     assert net[0].num_batches_tracked == 0 and net.training

@@ -48,7 +48,12 @@ def test_class_names_as_a_domain_and_in_comparisons():
     logits = torch.randn(2, 3)
     expected = (1 - logits.softmax(-1)[:, 1:]).prod(1)
     for cases in ('c in {"B", "I"}', "c in [B, I]", 'c where c != "O"', "c where c != O", 'c in Names where c != "O"'):
-        close(compile_logic(f"forall {cases}: ~Tag(c)", TAG)(Tag=logits, **{"Names": ["I", "O", "B"]} if "Names" in cases else {}), expected)
+        close(
+            compile_logic(f"forall {cases}: ~Tag(c)", TAG)(
+                Tag=logits, **{"Names": ["I", "O", "B"]} if "Names" in cases else {}
+            ),
+            expected,
+        )
     close(compile_logic('forall t: Tag(t) == "B"', TAG)(Tag=logits), logits.softmax(-1)[:, 1].prod())
 
 

@@ -125,4 +125,4 @@ READINGS = {
 
 def is_binary(*truths: Any) -> bool:
     """Whether these are labels: all 0 or 1, and not being trained."""
-    return all(not truth.requires_grad and bool(((truth == 0) | (truth == 1)).all()) for truth in truths)
+    return all(not truth.requires_grad and torch.equal(truth, truth.round()) for truth in truths)

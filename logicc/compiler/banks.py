@@ -56,7 +56,9 @@ def taken(bank: Tensor, rows: Tensor) -> Tensor:
 
 
 def incidence(entries: Any, shape: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
-    rows, columns, weights = (torch.tensor(part, dtype=kind) for part, kind in zip(entries, (torch.long, torch.long, dtype)))
+    rows, columns, weights = (
+        torch.tensor(part, dtype=kind) for part, kind in zip(entries, (torch.long, torch.long, dtype))
+    )
     return torch.zeros(shape, dtype=dtype).index_put((rows, columns), weights, accumulate=True).to(device)
 
 
@@ -107,7 +109,7 @@ class Banks(Layout):
         """One bank that holds all the nodes, which have the same axes; and the row of each."""
         self.ensure(nodes)
         found = [self.values[node] for node in nodes]
-        banks = list(dict.fromkeys(row.bank for row in found if isinstance(row, Row)))
+        banks = sorted(dict.fromkeys(row.bank for row in found if isinstance(row, Row)), key=lambda b: -b.op.number)
         singles = list(dict.fromkeys(ref for ref in found if isinstance(ref, Ref)))
         order = banks[0].axes if banks else (members(0), *self.order_for(singles))
         dim = [axis.tag for axis in order].index("members")
@@ -135,12 +137,11 @@ class Banks(Layout):
         pool, rows = self.pooled(nodes)
         if any_order:
             rows.sort()
-        axes = with_members(pool.axes, len(rows))
-        if rows == list(range(rows[0], rows[0] + len(rows))):
-            if len(rows) == size_of(pool):
-                return pool
-            return Ref(self.emit(torch.narrow, pool.op, pool.axes.index(member_axis(pool)), rows[0], len(rows)), axes)
+        if rows == list(range(size_of(pool))):
+            return pool
         pool = self.leading(pool)
+        if rows == list(range(rows[0], rows[0] + len(rows))):
+            return Ref(self.emit(torch.narrow, pool.op, 0, rows[0], len(rows)), with_members(pool.axes, len(rows)))
         return Ref(self.emit(taken, pool.op, self.table(rows)), with_members(pool.axes, len(rows)))
 
     def column(self, nodes: Sequence[Node]) -> Ref:

@@ -84,8 +84,8 @@ def _tensor(reader: Model, result: Any, site: Site) -> Tensor:
 def output(result: Any, reader: Model, selectors: int | None, classes: int | None, sizes: Any, site: Site) -> Tensor:
     """The result with the call's dimensions in front, checked against the selectors that index it."""
     if type(result) is Tensor and selectors == 0 and len(sizes) == 1 and result.dtype is torch.float32:
-        if reader.output is None and result.shape == (sizes[0], 1):  # the commonest case, where time counts most
-            return result.squeeze(1)
+        if reader.output is None and result.shape in (sizes, (sizes[0], 1)):  # common, and then time counts most
+            return result if result.dim() == 1 else result.squeeze(1)
     elif type(result) is Pieces:
         return torch.cat([output(piece, reader, selectors, classes, (-1, *sizes[1:]), site) for piece in result])
     if reader.own_activation and (selectors is None or reader.output is not None):

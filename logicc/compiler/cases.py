@@ -45,6 +45,7 @@ class Job:
     site: Site
     parameters: tuple[Node, ...] = ()
     tiled: frozenset[Any] = frozenset()
+    locates: bool = False  # its result is a position among all the cases, so none may be dropped
 
     @property
     def axes(self) -> frozenset[Any]:
@@ -80,7 +81,11 @@ def _tile_choice(peaks: Any, free: Any, own: Any, weight: int, device: torch.dev
     for candidates in (free, own) if count * weight > memory_budget(device) else ():
         if cuttable := [i for i in candidates if i in peak and sizes[i] > 1]:
             axis = max(cuttable, key=sizes.__getitem__)
-            return peak, axis, count // sizes[axis] <= memory_budget(device) and torch.is_grad_enabled()
+            return (
+                peak,
+                axis,
+                count // sizes[axis] <= memory_budget(device) and torch.is_grad_enabled() and min(sizes) > 0,
+            )
     return None
 
 
@@ -131,7 +136,7 @@ class Cases(Leaves):
         if not self.tiles:
             self.facts.peaks.update((peak, weight) for peak in peaks)
             return self.guarded(job)
-        axes = t.in_order(frozenset().union(*peaks))
+        axes = t.in_order(frozenset(job.over).union(*peaks))
         places = tuple(sorted(tuple([i for i, axis in enumerate(axes) if axis in peak]) for peak in peaks))
         free, own = (
             tuple([i for i, axis in enumerate(axes) if axis in allowed and axis not in job.tiled])
@@ -175,7 +180,7 @@ class Cases(Leaves):
 
     def guarded(self, job: Job) -> Node:
         keep, _ = self.kept_by(job)
-        if keep is None or not keep.axes or not keep.axes <= set(job.over) or self.facts.traced:
+        if keep is None or not keep.axes or not keep.axes <= set(job.over) or self.facts.traced or job.locates:
             return self.dense(job)
         axes = tuple([axis for axis in job.over if axis in keep.axes])
         whole_mask = t.Closed(axes, keep)
@@ -204,7 +209,7 @@ class Cases(Leaves):
         bodies = self.bodies(job, mask)
         present = axes_of(bodies if keep is None else (*bodies, keep))
         used = tuple([axis for axis in job.over if axis in present])
-        if not job.reducer.regroups or not used or used == job.over:
+        if not job.reducer.regroups or job.reducer.merger or not used or used == job.over:
             return t.Reduce(job.reducer, job.over, keep, bodies, job.parameters)
         inner = t.Reduce(job.reducer, used, keep, bodies, job.parameters)
         return t.Reduce(job.reducer, tuple([a for a in job.over if a not in used]), None, (inner,), job.parameters)
@@ -221,7 +226,9 @@ class Cases(Leaves):
         """The reduction of `partials`, which have been joined along their first dimension."""
         part = Axis(t.size_of(partials[0], 0), "part", t.SHORT)
         values, *weights = [t.select(partial, (part, *result_axes)) for partial in partials]
-        return t.Reduce(job.reducer, (part,), weights[0] if weights else None, (values,), job.parameters)
+        return t.Reduce(
+            job.reducer.merger or job.reducer, (part,), weights[0] if weights else None, (values,), job.parameters
+        )
 
     def in_tiles(self, job: Job, axis: Axis, step: Node, moved: set[Any], differentiable: bool = True) -> Node:
         self.facts.notes["a quantifier runs in tiles"] = None
@@ -242,17 +249,23 @@ class Cases(Leaves):
         whole_tables = (t.Same, t.Output, t.Table, t.Tiles, t.Once)
         untiled = self.variant(tiles=False).dense(job)
         atoms = [node.source for node in walk((job.body, *job.guards)) if isinstance(node, Atom | t.Select)]
-        found = walk([untiled, *atoms], lambda node: not isinstance(node, whole_tables) or moved & set(walk([node])))
-        shared = [n for n in found if isinstance(n, whole_tables) and not moved & set(walk([n]))]
+
+        def is_shared(node: Node) -> bool:
+            return isinstance(node, whole_tables) and moved.isdisjoint(walk([node]))
+
+        shared = list(filter(is_shared, walk([untiled, *atoms], lambda node: not is_shared(node))))
         if not job.guards and not moved:
-            below = walk(self.bodies(job, job.mask), lambda node: axis in node.axes or not isinstance(node, t.Choose | t.Dot))
+            below = walk(
+                self.bodies(job, job.mask),
+                lambda node: axis in node.axes or not isinstance(node, (t.Choose, t.Dot, *whole_tables)),
+            )
             shared += [node for node in below if isinstance(node, t.Choose | t.Dot) and axis not in node.axes]
         return tuple(shared)
 
     def at_witness(self, job: Job, axis: Axis, step: Node) -> Node:
         """A min or max is one of its cases: find that case without gradients, then evaluate it alone."""
         self.facts.notes["a min or max is differentiated at its witness alone"] = None
-        position = self.in_tiles(replace(job, reducer=_locator(job.reducer)), axis, step, set(), False)
+        position = self.in_tiles(replace(job, reducer=_locator(job.reducer), locates=True), axis, step, set(), False)
         unit = Axis(const(1), job.over[0].tag, t.SHORT)
         return self.reduced(job.moved(unravelled(position, job.over), lambda call: False, over=(unit,)))
 

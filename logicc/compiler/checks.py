@@ -15,6 +15,7 @@ class Checks:
 
     def __init__(self, immediate: bool) -> None:
         self.immediate = immediate
+        self.doubtful = False  # a fast form assumed something false, so the careful ones must run
         self.pending: list[tuple[Tensor, Tensor, Callable[[Tensor], str], Site]] = []
 
     def within(self, values: Tensor, high: float, describe: Callable[[Tensor], str], site: Site) -> None:
@@ -36,7 +37,7 @@ class Checks:
             raise site.error(describe(values.detach()[~holds]))
 
     def finish(self) -> None:
-        pending = [(_plain(holds), *rest) for holds, *rest in self.pending]
+        pending = [(_plain(holds), values, describe, site) for holds, values, describe, site in self.pending]
         readable = [check for check in pending if type(check[0]) is Tensor and not check[0].is_meta]
         with torch._C._DisableFuncTorch():
             if not readable or torch.stack([check[0].all() for check in readable]).all():

@@ -45,7 +45,7 @@ class _AllRows(torch.autograd.Function):
         return torch.cat([part[:count] for part, count in zip(found, counts)])
 
     @staticmethod
-    def backward(context: Any, arriving: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, arriving: Tensor) -> tuple[Tensor, None]:
         total = arriving.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total.narrow(0, own_start(context.counts), own_length(context.counts)), None

@@ -13,6 +13,7 @@ from logicc.compiler import tensors as t
 from logicc.compiler.nodes import Node, Site, axes_of
 from logicc.compiler.normal import Gate, Quant
 from logicc.errors import LimitError
+from logicc.tnorms.numerics import TINY, can_peek, least
 from logicc.tnorms.operators import MULTIPLY, POWER_MEAN, PRODUCT, SUM
 
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
@@ -49,7 +50,9 @@ def eliminate(factors: Sequence[Node], over: Sequence[Any]) -> Node:
         axes = [a for a in axes if a not in summed]
         left = t.fold(MULTIPLY, [f for f in users if f.axes <= users[0].axes])
         right = [f for f in users if not f.axes <= users[0].axes]
-        remaining.append(t.Dot(summed, (left, t.fold(MULTIPLY, right))) if right else t.Reduce(SUM, summed, None, (left,), ()))
+        remaining.append(
+            t.Dot(summed, (left, t.fold(MULTIPLY, right))) if right else t.Reduce(SUM, summed, None, (left,), ())
+        )
     return t.fold(MULTIPLY, remaining)
 
 
@@ -69,7 +72,9 @@ def powered(truth: Tensor, p: float) -> Tensor:
 
 def rooted(total: Tensor, p: float, used: int, count: int, dtype: torch.dtype) -> Tensor:
     mean = total * (1 / used if count else 0)
-    if p != 1:
+    if p != 1 and can_peek(mean) and least(mean) > TINY:
+        mean = mean ** (1 / p)
+    elif p != 1:
         positive = mean > torch.finfo(mean.dtype).tiny
         mean = torch.where(positive, torch.where(positive, mean, 1) ** (1 / p), mean)
     return mean if p <= _FLOAT32_POWER else mean.to(dtype)

@@ -90,7 +90,8 @@ class Definition:
         """`runners` collects one model for each callable, across all the definitions of a plan."""
         symbols = {}
         for slot, (name, model) in enumerate(models.items(), first_slot):
-            symbols[name] = Symbol(model, Input(slot), runners.setdefault(model.identity(), Input(slot)))
+            reader = runners.setdefault((model.identity(), model.form(), id(model.output)), Input(slot))
+            symbols[name] = Symbol(model, reader, runners.setdefault(model.identity(), Input(slot)))
         return Environment(symbols, {**self.fixed, **entries}, self.constants, lenient)
 
     def resolve(self, environment: Environment, usage: Usage) -> list[Resolved]:
@@ -115,11 +116,15 @@ class Definition:
             return True
         if name in self.classes:
             raise LogicError(f"{name} is a class in these rules, so it cannot be bound. Remove or rename the keyword.")
-        if name in self.closed and any(n.kind == "name" and n.label == name for r in self.rules for n in r.formula.walk()):
+        if name in self.closed and any(
+            n.kind == "name" and n.label == name for r in self.rules for n in r.formula.walk()
+        ):
             raise LogicError(f"{name} has its meaning from `predicates`. To bind it at the call, remove it there.")
         if name in OPTIONS or not holds_tensors(value):
             known = [*[n for n in self.names if n in self.open and n != self.positional], *set(OPTIONS) - {name}]
-            raise LogicError(f"{name} is not a name in the rules, or an option of this call. {suggestion(name, sorted(known))}")
+            raise LogicError(
+                f"{name} is not a name in the rules, or an option of this call. {suggestion(name, sorted(known))}"
+            )
         return False
 
     def signature(self, inputs: Inputs, stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -46,7 +46,7 @@ class Domains(Terms):
         return (*self.over_term(domain, binder), False)
 
     def is_index(self, name: str, quantifier: Quantified) -> bool:
-        indices = []
+        indices: list[Expr] = []
         for node in quantifier.walk():
             if node.kind in ("apply", "item"):
                 symbol = self.environment.symbols.get(node.children[0].label) if node.kind == "apply" else None
@@ -87,7 +87,9 @@ class Domains(Terms):
             entry = self.required(variable.name, variable, "a zipped variable")
             if entry[0] in ("listed", "range"):
                 raise self.site(variable).error("zip pairs tensors. For lists, use a domain of tuples.")
-            terms.append(self.individuals(variable.name, entry[1] if entry[0] == "variable" else entry, variable, shared))
+            terms.append(
+                self.individuals(variable.name, entry[1] if entry[0] == "variable" else entry, variable, shared)
+            )
         return axes[0], terms
 
     def over_entry(self, domain: Expr, binder: Binder, classes: list[Any]) -> tuple[Axis, list[Term], bool]:
@@ -106,7 +108,9 @@ class Domains(Terms):
             return axis, [self.listed(column, axis, binder) for column in columns], True
         row = self.individuals(domain.label, entry, domain, self.new_axis)
         assert row.axis is not None
-        self.usage.domains.update(getattr(part.node, "source", part.node) for part in (row.bundle[2] if row.bundle else [row]))
+        self.usage.domains.update(
+            getattr(part.node, "source", part.node) for part in (row.bundle[2] if row.bundle else [row])
+        )
         return row.axis, self.unpacked(row, binder), False
 
     def over_term(self, domain: Expr, binder: Binder) -> tuple[Axis, list[Term]]:
@@ -156,7 +160,9 @@ class Domains(Terms):
 
     def over_values(self, values: Sequence[Any], binder: Binder) -> tuple[Axis, list[Term]]:
         axis = self.new_axis(const(len(values)), t.SHORT)
-        return axis, [_plain_values(tuple(column), axis) for column in self.columns(values, binder)]
+        return axis, [
+            _plain_values(tuple(column), axis, len(binder.variables) == 1) for column in self.columns(values, binder)
+        ]
 
     def columns(self, rows: Sequence[Any], binder: Binder) -> list[Sequence[Any]]:
         count = len(binder.variables)
@@ -181,9 +187,10 @@ class Domains(Terms):
         return Term(t.select(source, [axis, *axes]), kinds.pop() if len(kinds) == 1 else "float")
 
 
-def _plain_values(values: tuple[Any, ...], axis: Axis) -> Term:
+def _plain_values(values: tuple[Any, ...], axis: Axis, alone: bool = True) -> Term:
+    """A run of integers indexes as a view; but beside columns that are gathered, one layout for all is faster."""
     kinds = set(map(type, values))
-    if kinds <= {int} and values and values == tuple(range(values[0], values[0] + len(values))):
+    if alone and kinds <= {int} and values and values == tuple(range(values[0], values[0] + len(values))):
         return Term(t.offset(axis, const(values[0])), "int", values=values, axis=axis)
     if kinds <= {int, bool, float}:
         kind = "float" if float in kinds else "int"

@@ -73,7 +73,9 @@ class Classes(Quantifier):
         return self.body.operands[: len(self.over)]
 
 
-def quantifier(kind: str, over: tuple[Axis, ...], guards: tuple[Node, ...], body: Node, site: Site, k: Any = None) -> Node:
+def quantifier(
+    kind: str, over: tuple[Axis, ...], guards: tuple[Node, ...], body: Node, site: Site, k: Any = None
+) -> Node:
     return Quantifier(kind, over, guards, body, False, k, None, None, (), site)
 
 

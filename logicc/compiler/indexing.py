@@ -41,6 +41,8 @@ class Indexing(Banks):
         indices = [self.value(node.indices[dim]) for dim in gathered]
         extra = tuple([axis for axis in self.order_for(indices) if axis not in kept])
         shared = any(axis in kept for index in indices for axis in index.axes)
+        if len(gathered) == 1 and not extra and len(indices[0].axes) == len(kept):
+            return Ref(self.emit(kernels.pick, op, dims.index(gathered[0]), self.aligned(indices[0], kept)), kept)
         order = tuple([dims.index(dim) for dim in (*gathered, *views)])
         if order != tuple(range(len(order))):
             op = self.emit(permuted, op, order)

@@ -152,6 +152,15 @@ def gather(source: Tensor, extra: int, views: int, shared: bool, *indices: Tenso
     return picked if extra == 1 else picked.reshape((*shape, *picked.shape[1:]))
 
 
+def pick(source: Tensor, dim: int, index: Tensor) -> Tensor:
+    """One entry along `dim` for each position along the other named axes, as a label picks its class."""
+    index = index.to(source.device).unsqueeze(dim)
+    if source.dim() > index.dim():
+        own = source.shape[index.dim() :]
+        index = index.reshape((*index.shape, *(1,) * len(own))).expand((*index.shape, *own))
+    return source.gather(dim, index).squeeze(dim)
+
+
 def scalar(n: int, term: Tensor, site: Site) -> Tensor:
     if term.dim() == n:
         return term
@@ -258,11 +267,11 @@ def comparison(sign: str) -> Callable[..., Tensor]:
 def closeness(sign: str, every: bool, scale: float) -> Callable[..., Tensor]:
     """Minus the distance from holding, over `scale`: in every component, or in the nearest one."""
 
-    def apply(n: int, a: Any, b: Any, site: Site = Site.NOWHERE) -> Tensor:
+    def apply(n: int, a: Any, b: Any, checks: Checks, site: Site = Site.NOWHERE) -> Tensor:
         a, b = _paired(n, a, b, site)
         gap = a - b if sign in (">", ">=", "==") else b - a
         if not gap.is_floating_point():
-            gap = gap.float()
+            gap, checks.doubtful = gap.float(), True
         near = -gap.abs() if sign == "==" else torch.nn.functional.hardtanh(gap, -math.inf, 0.0)
         if near.dim() > n:
             near = near.sum(_own_dims(n, near)) if every else near.amax(_own_dims(n, near))
@@ -274,6 +283,12 @@ def closeness(sign: str, every: bool, scale: float) -> Callable[..., Tensor]:
 
 def any_float(device: torch.device, *terms: Any) -> Tensor:
     return torch.full((), any(isinstance(t, Tensor) and t.is_floating_point() for t in terms), device=device)
+
+
+def assumed_finite(values: Tensor, checks: Checks) -> Tensor:
+    if values.is_floating_point() and not math.isfinite(widened(values.data).sum().item()):
+        checks.doubtful = True
+    return values
 
 
 def kept(n: int, mask: Tensor, term: Any, filler: int) -> Tensor:

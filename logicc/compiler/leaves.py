@@ -42,6 +42,11 @@ def gathers(indices: Iterable[Node]) -> int:
     return sum(not isinstance(index, t.Const | t.Axis | t.Offset) for index in indices)
 
 
+def _assumed_finite(source: Node) -> Node:
+    """Cheaper than overwriting the cases that are left out, which is needed only if they hold NaN."""
+    return t.Same(kernels.assumed_finite, (source, t.Context("checks")), None)
+
+
 class Leaves(Negation):
     def __init__(self, facts: Facts, peeks: bool, tiles: bool, shares: bool) -> None:
         super().__init__()
@@ -70,7 +75,9 @@ class Leaves(Negation):
         source, indices = atom.source, tuple([self.masked(index, mask) for index in atom.indices])
         categorical = atom.reading in CATEGORICAL
         cut = len(indices) - categorical
-        if atom.guarded or gathers(indices[:cut]) > 1:
+        if atom.guarded and atom.reading in LOGITS and self.peeks and not gathers(indices[:cut]):
+            source = _assumed_finite(source)
+        elif atom.guarded or gathers(indices[:cut]) > 1:
             rows = t.select(source, indices[:cut], atom.site)
             rows = self.kept(rows, mask, 0) if atom.guarded else rows
             axes = t.in_order(rows.axes)[::-1]
@@ -108,4 +115,6 @@ class Leaves(Negation):
             return type(term)(term.function, tuple(operands), term.site)
         if isinstance(term, t.Select):
             term = t.Select(term.source, tuple([self.masked(index, mask) for index in term.indices]), term.site)
+            if trained and self.peeks and not term.fixed and not gathers(term.indices):
+                return t.Select(_assumed_finite(term.source), term.indices, term.site)
         return self.kept(term, mask, 1) if trained and not term.fixed else term

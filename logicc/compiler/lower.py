@@ -236,13 +236,15 @@ class Lowering(Reductions):
                     body = t.whole(kernels.as_tensor, body, t.Context("device"), t.Context("dtype"))
                 return self.filled(self.value(body), dims)
             case t.Stack(parts, site):
-                if site is None:  # scalars, which may share a bank already
-                    return self.rows(parts).op
+                if site is None:
+                    return self.leading(self.rows(parts)).op
                 return self.emit(kernels.stack, *map(self.op, parts), site)
             case t.Call():
                 return self.called(node)
             case t.Output(call, reader, selectors, classes, site):
-                return self.emit(calls.output, self.op(call), self.op(reader), selectors, classes, self.sizes(call), site)
+                return self.emit(
+                    calls.output, self.op(call), self.op(reader), selectors, classes, self.sizes(call), site
+                )
         assert isinstance(node, t.Tiles)
         bodies = [self.op(body) for body in node.bodies]
         tiling = Tiling(self.op(node.start), self.op(node.length), bodies, node.differentiable)
@@ -270,4 +272,6 @@ def _operands(node: Node) -> Sequence[Node]:
         return node.bodies[0].children if is_double_sum(node) else node.bodies
     if isinstance(node, t.Closed) and not isinstance(node.body, _NUMBERS):
         return [node.body]
+    if type(node) is t.Whole:
+        return node.operands
     return node.parts if isinstance(node, t.Stack) else ()

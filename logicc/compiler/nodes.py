@@ -39,7 +39,7 @@ class _Shared(type):
     def __init__(cls, *definition: Any) -> None:
         super().__init__(*definition)
         if cls.__name__ != "Node":
-            dataclass(eq=False, repr=False)(cls)
+            dataclass(eq=False, repr=False)(cls)  # type: ignore[arg-type]
 
     def __call__(cls, *fields: Any) -> Any:
         table, key = _tables[-1], (cls, *fields)

@@ -78,14 +78,18 @@ class Either(Node):
     test: Node
     then: Node
     otherwise: Node
+    assumed: bool  # `then` may be taken on trust, since computing it raises a doubt if the test fails
 
 
 def gate(operator: Operator, operands: Iterable[Node]) -> Node:
     operands = tuple(operands)
     if operator.beyond:
-        operator = operator.beyond[1 if len(operands) <= operator.beyond[0] else 2]
+        threshold, few, many = operator.beyond
+        operator = few if len(operands) <= threshold else many
     if operator.associative:
-        nested = [o.operands if isinstance(o, Gate) and o.operator is operator and not o.weights else (o,) for o in operands]
+        nested = [
+            o.operands if isinstance(o, Gate) and o.operator is operator and not o.weights else (o,) for o in operands
+        ]
         if sum(map(len, nested)) <= len(operands) + 64:  # more would copy shared operands over and over
             operands = tuple([operand for group in nested for operand in group])
         if len(operands) == 1:
@@ -96,9 +100,10 @@ def gate(operator: Operator, operands: Iterable[Node]) -> Node:
 def quant(operator: Operator, over: Any, guards: Any, body: Node, p: Any, scale: Any, site: Site) -> Node:
     """A quantifier, merged with its like and pushed inward wherever that is exact."""
     plain = not guards and scale is None
-    alike = isinstance(body, Quant) and body.operator is operator and body.p is p and body.scale is None
-    if plain and alike and isinstance(body, Quant) and (operator.associative or p and not body.guards):
-        if not body.guards or axes_of(body.guards) & set(over):
+    if plain and isinstance(body, Quant) and (body.operator, body.p, body.scale) == (operator, p, None):
+        # A guard that ignores the outer axes gathers better by itself. Nested means merge only if unguarded.
+        guard_allows = not body.guards or operator.associative and axes_of(body.guards) & set(over)
+        if guard_allows and (operator.associative or p):
             return quant(operator, (*over, *body.over), body.guards, body.body, p, None, site)
     if isinstance(body, Gate) and operator.associative and body.operator.associative and not body.weights:
         if body.operator is operator and len(parts := grouped(body.operands, lambda node: node.axes)) > 1:
@@ -131,8 +136,8 @@ class Negation:
                 return Crisp(Connective("not", (formula,), None))
             case Complement(operand):
                 return operand
-            case Either(test, then, otherwise):
-                return Either(test, self.negate(then), self.negate(otherwise))
+            case Either(test, then, otherwise, assumed):
+                return Either(test, self.negate(then), self.negate(otherwise), assumed)
             case Gate(operator, operands, weights, p) if operator.dual:
                 return Gate(operator.dual, tuple([self.negate(operand) for operand in operands]), weights, p)
             case Quant(operator, over, guards, body, p, scale, site) if operator.dual:
@@ -168,7 +173,8 @@ class Normaliser(Negation):
                 return classical
             terms = [side for comparison in comparisons for side in (comparison.left, comparison.right)]
             floats = t.whole(kernels.any_float, t.Context("device"), *[t.as_select(s).source for s in terms])
-            return Either(Comparison("==", floats, const(1), False, None), classical, on_integers)
+            assumed = node is comparisons[0] or all(c.sign not in ("==", "!=") for c in comparisons)
+            return Either(Comparison("==", floats, const(1), False, None), classical, on_integers, assumed)
         return self.signed(node, positive, learnable)
 
     def closed(self, node: Node, axes: tuple[Axis, ...]) -> Node:
@@ -194,7 +200,9 @@ class Normaliser(Negation):
         if kind == "within":
             return Gate(ops.PRODUCT, (Crisp(operands[0]), self.normal(operands[1], True, learnable)), None, None)
         if kind == "implies":
-            return self.implies(self.normal(operands[0], True, False), self.normal(operands[1], True, learnable), learnable)
+            return self.implies(
+                self.normal(operands[0], True, False), self.normal(operands[1], True, learnable), learnable
+            )
         learnable_operands = learnable and kind in _MONOTONE
         parts = [self.normal(operand, True, learnable_operands) for operand in operands]
         if kind in ("and", "or"):
@@ -232,7 +240,7 @@ class Normaliser(Negation):
             if sign == "!=":
                 return Crisp(Comparison(sign, *node.fields[1:]))
             closeness = kernels.closeness(sign, positive or sign == "==", self.scale)
-            return Logarithm(t.calc(closeness, node.left, node.right, site=node.site), True)
+            return Logarithm(t.calc(closeness, node.left, node.right, t.Context("checks"), site=node.site), True)
         learnable = learnable and positive
         if isinstance(node, Quantifier) and node.k is None:
             kind = {"forall": "exists", "exists": "forall"}[node.kind]
@@ -306,8 +314,8 @@ def over_cases(
         if isinstance(count, Const) and (not guards or count.value < least):
             return enough if count.value >= least else too_few
         if not guards:
-            return Either(Comparison(">=", count, const(least), False, None), enough, too_few)
-        return Either(quantifier("at_least", over, guards, Known(True), site, least), enough, too_few)
+            return Either(Comparison(">=", count, const(least), False, None), enough, too_few, False)
+        return Either(quantifier("at_least", over, guards, Known(True), site, least), enough, too_few, False)
 
     if operator.beyond:
         few, many = (quant(op, over, guards, body, None, scale, site) for op in operator.beyond[1:])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from logicc.compiler import kernels
 from logicc.compiler import tensors as t
 from logicc.compiler.cases import fits
+from logicc.compiler.checks import Checks
 from logicc.compiler.collectives import is_distributed
 from logicc.compiler.definition import Definition
 from logicc.compiler.leaves import Facts
@@ -54,7 +55,9 @@ class Goal:
         return Normaliser(self.operators, self.definition.backend.scale)
 
 
-def is_finite(result: Any) -> bool:
+def is_sound(result: Any, checks: Checks) -> bool:
+    if checks.doubtful:
+        return False
     if not isinstance(result, Tensor) or not result.is_floating_point():
         return True
     return math.isfinite((result.detach().sum() if result.dim() else result).item())
@@ -84,12 +87,18 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
 
         def results(spaces: Spaces) -> Node:
             nodes = [request[0](goal, spaces, *request[1:]) for goal, (request, _, _) in zip(goals, parts)]
-            return join(nodes) if join else nodes[0]
+            node = join(nodes) if join else nodes[0]
+            # A fixed result is kept between calls, and `loss += ...` must not change it.
+            return t.Once(copy.deepcopy, (node,), None) if node.fixed else node
 
         def checked(spaces: Spaces) -> Node:
             node = results(spaces)
-            # The fast forms assume finite logits.
-            return t.Rescue(is_finite, (node, node), lambda: results(spaces.careful)) if spaces.peeks else node
+            # The fast forms assume finite logits, no NaN under a guard, and functions that return floats.
+            return (
+                t.Rescue(is_sound, (node, node, t.Context("checks")), lambda: results(spaces.careful))
+                if spaces.peeks
+                else node
+            )
 
         root = dense = checked(first)
         counts = _uncertain_counts(facts.peaks)

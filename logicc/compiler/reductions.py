@@ -58,7 +58,8 @@ class Reductions(Indexing):
             bank = self.rows(first.bodies[0].children, any_order=True)
             return self.reduce(SUM, (*first.over, member_axis(bank)), None, [bank], ())
         bodies = [self.column([node.bodies[side] for node in nodes]) for side in range(len(first.bodies))]
-        return self.reduce(first.reducer, first.over, first.mask and self.value(first.mask), bodies, first.parameters)
+        mask = self.value(first.mask) if first.mask else None
+        return self.reduce(first.reducer, first.over, mask, bodies, first.parameters)
 
     def dotted(self, node: t.Dot) -> Ref:
         a, b = map(self.value, node.operands)
@@ -95,10 +96,10 @@ class Reductions(Indexing):
     def fold_all(self, nodes: Sequence[Fold]) -> Ref:
         """Folds of one reducer, whose operands have the same axes position by position."""
         first = nodes[0]
-        if len(nodes) > 1 and is_plain_sum(first):
-            if any(len(node.operands) != 2 for node in nodes) or len(nodes) >= 8:
-                return self.sums([node.operands for node in nodes])
-        if len(nodes) > 1 and first.reducer.pair and len(first.operands) <= _MOST_PAIRS:
+        few_pairs = len(nodes) < 8 and all(len(node.operands) == 2 for node in nodes)
+        if len(nodes) > 1 and is_plain_sum(first) and not few_pairs:
+            return self.sums([node.operands for node in nodes])
+        if len(nodes) > 1 and first.reducer.pair and len(first.operands) <= _MOST_PAIRS - bool(first.reducer.locate):
             return self.paired(first.reducer, [self.column(column) for column in zip(*[n.operands for n in nodes])])
         count = len(first.operands) // first.sides
         axis = Axis(const(count), "operands", t.MEMBERS)

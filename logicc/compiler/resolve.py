@@ -24,6 +24,7 @@ from logicc.compiler.formulas import (
 from logicc.compiler.nodes import Node, substitute, walk
 from logicc.compiler.rewrites import on_cases, shrunk
 from logicc.compiler.scope import ONE_INPUT, ONE_PREDICATE, Term
+from logicc.compiler.signature import TensorEntry
 from logicc.compiler.tensors import Axis, Const, const
 from logicc.compiler.terms import Binding, Indexed, in_range
 from logicc.errors import LogicError, suggestion
@@ -86,12 +87,15 @@ class Resolver(Domains):
         self.conditions, self.class_atoms, self.depth = [], {}, depth
         if not atoms:
             return Connective("within", (Connective("and", conditions, None), node), None)
+        body: tuple[Node, ...]
         if isinstance(node, Comparison):
             conditions, body = (*conditions, node), atoms
         else:
             body = (*atoms, node)
-        over = tuple([atom.indices[-1] for atom in atoms])
-        return Classes("exists", over, conditions, Connective("and", body, None), False, None, None, None, (), self.site(expr))
+        over: Any = tuple([atom.indices[-1] for atom in atoms])
+        return Classes(
+            "exists", over, conditions, Connective("and", body, None), False, None, None, None, (), self.site(expr)
+        )
 
     def atom(self, expr: Expr) -> Node:
         return Atom(*self.indexed(expr, 0), self.guarded, self.site(expr))
@@ -154,14 +158,15 @@ class Resolver(Domains):
             return term.node, [], reading
         if entry[0] not in ("tensor", "unbound"):
             raise site.error(f"{name} is a predicate with no model, so it must be bound to a tensor.")
-        extra = 1 if entry[0] == "unbound" else entry[2] - rank - (entry[2] - rank == 2 and entry[6])
-        if extra not in (0, 1):
+        known = TensorEntry.of(entry)
+        extra = known.rank - rank - (known.rank - rank == 2 and known.narrow) if known else 1
+        if known and extra not in (0, 1):
             raise site.error(
-                f"The table has {entry[2]} axes, but is indexed by {rank} argument(s). It needs one axis for "
+                f"The table has {known.rank} axes, but is indexed by {rank} argument(s). It needs one axis for "
                 "each, and may have the batch in front. To apply a model, put it in `predicates`."
             )
         source = self.source(entry, rank + extra, count, site)
-        if entry[0] == "tensor" and not entry[3].is_floating_point and reading in ("probability", "exclusive"):
+        if known and not known.dtype.is_floating_point and reading in ("probability", "exclusive"):
             reading = "crisp"
         return source, [self.batch_axis(name, source, expr)] if extra else [], reading
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from logicc.compiler import kernels
 from logicc.compiler.collectives import own_length
 from logicc.compiler.nodes import Node, Site, walk
-from logicc.compiler.signature import SHARDED
+from logicc.compiler.signature import SHARDED, TensorEntry
 from logicc.compiler.tensors import (
     BATCH,
     LONG,
@@ -115,7 +115,7 @@ class Scope:
     def source(self, entry: Any, rank: int | None = None, classes: int | None = None, site: Any = None) -> Node:
         if entry[0] == "unbound":
             return Table(Unbound(entry[1]), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
-        _, slot, ndim, _, first, how_many, _ = entry
+        slot, ndim, _, first, how_many, _ = TensorEntry(*entry[1:])
         rank = ndim if rank is None else rank
         if how_many == SHARDED:
             counts = Input(first + 1)
@@ -148,8 +148,9 @@ class Scope:
                 return self.rows(name, inner, expr, lambda source: None)
             case ("tensor", *_) | ("unbound", _):
                 source = self.source(entry)
-                axis = axis_for(source) if entry[0] == "unbound" or entry[2] else None
-                kind = "float" if entry[0] == "tensor" and entry[3].is_floating_point else "int"
+                known = TensorEntry.of(entry)
+                axis = axis_for(source) if known is None or known.rank else None
+                kind = "float" if known and known.dtype.is_floating_point else "int"
                 return Term(select(source, [axis] if axis else []), kind)
         raise self.site(expr).error(
             f"{name} is bound to a list, which can only be a domain. For one value in each row, pass a tensor."
@@ -162,7 +163,8 @@ class Scope:
             steps = axis if values.step == 1 else calc(kernels.arithmetic("*"), axis, values.step)
             return Term(offset(steps, const(values.start)), "int", axis=axis)
         axes: list[Axis] = []
-        rank = SHORT + abs(entry[5]) if entry[0] == "tensor" else LONG
+        known = TensorEntry.of(entry)
+        rank = SHORT + known.rows if known and known.rows != SHARDED else LONG
 
         def axis_for(source: Node) -> Axis:
             if not axes:
@@ -187,7 +189,9 @@ class LengthMismatch(Exception):
         self.slots = [node.slot for size in sizes for node in walk([size]) if isinstance(node, Input)]
 
     def worded(self, inputs: Sequence[Any]) -> LogicError:
-        lengths = " and ".join(str(len(inputs[slot]) if hasattr(inputs[slot], "shape") else inputs[slot]) for slot in self.slots)
+        lengths = " and ".join(
+            str(len(inputs[slot]) if hasattr(inputs[slot], "shape") else inputs[slot]) for slot in self.slots
+        )
         return self.site.error(
             f"The rows of {' and '.join(self.names)} are paired, but there are {lengths} of them. Nothing "
             "broadcasts: make the lengths equal, pass a number or a Constant to serve every row, or quantify."

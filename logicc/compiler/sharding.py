@@ -61,7 +61,9 @@ def distributed(cases: Any, job: Any) -> Node | None:
     local, (guards, body) = _on_own_rows((job.guards, job.body), axis)
     own = replace(job, over=tuple([local if other is axis else other for other in job.over]), guards=guards, body=body)
     # Ranks may tile differently, so whatever they exchange is exchanged first, in one order.
-    needed = [node for node in walk(cases.variant(tiles=False, shares=False).partials(own, ())) if isinstance(node, Gathered)]
+    needed = [
+        node for node in walk(cases.variant(tiles=False, shares=False).partials(own, ())) if isinstance(node, Gathered)
+    ]
     counts = t.Once(collectives.one_each, (), None)
     parts = [t.whole(_last, *needed, part) for part in cases.variant(shares=False).partials(own, ())]
     cases.facts.notes["each rank reduces its own rows"] = None

@@ -28,10 +28,23 @@ class Mode(NamedTuple):
     traced: bool  # no value may be read, and no tensor kept between calls
 
 
+class TensorEntry(NamedTuple):
+    slot: int
+    rank: int
+    dtype: torch.dtype
+    first: int  # the slot of the first tensor that has as many rows
+    rows: int  # 0, 1 or 2 for few to many, or SHARDED
+    narrow: bool  # its last axis, which is not its first, has size 1
+
+    @staticmethod
+    def of(entry: tuple[Any, ...]) -> TensorEntry | None:
+        return TensorEntry(*entry[1:]) if entry[0] == "tensor" else None
+
+
 class Inputs:
     """Collects a call's values, and describes each as a tuple of plain data:
 
-    ("tensor", slot, rank, dtype, slot of the first tensor that is as long, 0, 1 or 2 for few to many rows, last axis is 1)
+    ("tensor", *the fields of `TensorEntry`),
     ("number", slot, type), ("value", value), ("range", range), ("listed", values, types),
     ("bundle", container type, keys, entries), ("constant", entry), ("variable", entry)
     """

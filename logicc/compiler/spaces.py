@@ -67,6 +67,11 @@ class Spaces(Classical):
     def summed(self, node: Gate | Quant, form: OfSum, mask: Mask) -> Node:
         return self.joined(node, SUM, ("falsity" if form.of_falsities else "truth",), mask)
 
+    def either(self, node: Either, view: Any, mask: Mask) -> Node:
+        if node.assumed and self.peeks:
+            return view(node.then, mask)
+        return t.each(torch.where, self.holds(node.test, mask), view(node.then, mask), view(node.otherwise, mask))
+
     def falsity(self, node: Node, mask: Mask) -> Node:
         return self.truth(self.negate(node), mask)
 
@@ -93,8 +98,8 @@ class Spaces(Classical):
                 return t.each(numerics.complement, self.truth(operand, mask))
             case Applied(function, operands):
                 return t.each(_broadcast, function, *[self.truth(operand, mask) for operand in operands])
-            case Either(test, then, otherwise):
-                return t.each(torch.where, self.holds(test, mask), self.truth(then, mask), self.truth(otherwise, mask))
+            case Either():
+                return self.either(node, self.truth, mask)
             case Ratio():
                 return self.ratio(node, mask)
         assert isinstance(node, Gate | Quant)
@@ -135,15 +140,22 @@ class Spaces(Classical):
         material = gate(ops.PROBABILISTIC_OR, [self.negate(node.premise), node.conclusion])
         if self.peeks:
 
-            def slow() -> Node:
-                sides = [(node.premise, a), (node.conclusion, b)][: 1 + node.lenient]
-                for side, truth in sides:
-                    if isinstance(side, Literal) and side.atom.reading == "probability":
-                        operands = (self.truth(material, mask), truth)
-                        return t.Rescue(activations.is_binary, operands, lambda: self.careful.truth(node, mask))
+            def on_labels(otherwise: Any) -> Node:
+                return t.Rescue(activations.is_binary, (self.truth(material, mask), b), otherwise)
+
+            def divided(otherwise: Any) -> Node:
+                return t.Rescue(not_tiny, (t.each(numerics.ratio, a, b), b), otherwise)
+
+            def careful() -> Node:
                 return self.careful.truth(node, mask)
 
-            return t.Rescue(not_tiny, (t.each(numerics.ratio, a, b), a, b), slow)
+            # A conclusion of 0 is most often a label, and for labels the lenient ratio is `~a | b`.
+            label = node.conclusion.atom if node.lenient and isinstance(node.conclusion, Literal) else None
+            if label is None or label.reading != "probability":
+                return divided(careful)
+            if isinstance(label.source, t.Table) and self.of_logits(node.premise):
+                return on_labels(lambda: divided(careful))
+            return divided(lambda: on_labels(careful))
         log_b = self.log(node.conclusion, mask)
         result = t.each(numerics.best_ratio, a, b, log_b, self.log(node, mask))
         return t.each(_where_zero, log_b, self.truth(material, mask), result) if node.lenient else result
@@ -190,8 +202,8 @@ class Spaces(Classical):
                 return t.each(activations.log_of_crisp, self.truth(node, mask))
             case Logarithm(log, guarded):
                 return self.masked(log, mask, True) if guarded else log
-            case Either(test, then, otherwise):
-                return t.each(torch.where, self.holds(test, mask), self.log(then, mask), self.log(otherwise, mask))
+            case Either():
+                return self.either(node, self.log, mask)
             case Complement(Ratio(a, b, False)):
                 sides = [view(side, mask) for side in (a, b) for view in (self.log, self.log_falsity)]
                 return t.each(numerics.log_excess, *sides)
@@ -202,7 +214,9 @@ class Spaces(Classical):
                     return t.each(_where_zero, log_b, self.log_falsity(a, mask), result)
                 return result
             case Gate() | Quant() if node.operator.log:
-                return self.joined(node, node.operator.log, ("log", "log_falsity")[: 1 + node.operator.both_sides], mask)
+                return self.joined(
+                    node, node.operator.log, ("log", "log_falsity")[: 1 + node.operator.both_sides], mask
+                )
             case Gate() | Quant() if self.log_finish(node):
                 return t.each(self.log_finish(node), self.summed(node, node.operator.truth, mask))  # type: ignore[arg-type]
         return t.each(numerics.safe_log, self.truth(node, mask))
@@ -213,11 +227,13 @@ class Spaces(Classical):
         if isinstance(node, Gate | Quant) and node.operator.adds == "log":
             return self.joined(node, SUM, ("gain",), mask)
         if isinstance(node, Either):
-            gains = self.gain(node.then, mask), self.gain(node.otherwise, mask)
-            return t.each(torch.where, self.holds(node.test, mask), *gains)
+            return self.either(node, self.gain, mask)
+        if isinstance(node, Crisp):
+            return t.each(numerics.floored, self.log(node, mask))
         if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
             return self.log(node, mask)
-        if isinstance(node, Logarithm) and self.peeks:
+        counts_logits = isinstance(node, Gate | Quant) and node.operator.both_sides and self.of_logits(node)
+        if self.peeks and (isinstance(node, Logarithm) or counts_logits):
             log = self.log(node, mask)
             return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
         if not self.peeks and self.of_logits(node):

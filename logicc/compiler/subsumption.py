@@ -50,7 +50,7 @@ def share_tables(roots: tuple[Node, ...], usage: Usage) -> tuple[Node, ...]:
 
     # The size of a class axis is read from an output too.
     outputs = {
-        node: t.Closed(node.call.dims, redirect(t.Select(node, node.call.dims, None), lambda same: same))
+        node: t.Closed(node.call.dims, redirect(t.Select(node, node.call.dims, None), lambda same: same) or node)
         for node in (walk(roots) if found else ())
         if isinstance(node, t.Output) and node.call in found
     }

@@ -57,7 +57,7 @@ def in_order(axes: Iterable[Axis]) -> tuple[Axis, ...]:
 class Offset(Node):
     """A position plus a number. As an index it costs a view, not a gather."""
 
-    base: Node
+    base: Axis
     start: Node
 
     def rebuilt(self, fields: Iterable[Any]) -> Node:
@@ -219,10 +219,13 @@ def covers(term: Select) -> bool:
 
 
 class Stack(Node):
-    """Whole tensors of one shape along a new first dimension."""
+    """Tensors along a new first dimension. With no site, they are known to match, and may share one axis."""
 
     parts: tuple[Node, ...]
     site: Site | None
+
+    def free_axes(self) -> frozenset[Any]:
+        return NO_AXES
 
 
 class Call(Node):

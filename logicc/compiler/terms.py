@@ -16,7 +16,6 @@ from logicc.errors import suggestion
 from logicc.grounding.models import Predicate
 from logicc.logic.tree import Expr
 
-
 Indexed = tuple[Node, tuple[Node, ...], str, tuple[str, ...]]
 
 
@@ -159,10 +158,10 @@ class Terms(Scope):
         if isinstance(node, Const):
             if node.value != int(min(node.value, 2**62)):
                 raise site.error(f"The index {node.value} is not a whole number.")
-            node = const(int(node.value))
+            position = int(node.value)
+            node = const(position)
             if not term.computed:
-                if isinstance(limit, Const) or node.value < 0:
-                    kernels.check_index(node.value, getattr(limit, "value", None), site)
+                kernels.check_index(position, limit.value if isinstance(limit, Const) else None, site)
                 return node
         elif not term.computed:
             if isinstance(node, Axis) and (node.size is limit or node.size in self.witnesses):
@@ -252,7 +251,8 @@ class Terms(Scope):
         counts = [len(next(term.values or () for term in inputs if term.axis is axis)) for axis in listed]
         site = self.site(expr)
         classes = len(symbol.model.classes) if symbol.model.classes and selectors else None
-        outputs, indices = [], []
+        outputs: list[Node] = []
+        indices: list[Node] = []
         for positions in itertools.product(*[range(count) for count in counts]):
             at = dict(zip(listed, positions))
             leaves: list[Node] = []

@@ -43,7 +43,9 @@ def plot_regions(
         axes.contourf(xs, ys, membership, [0.5, 1.01], colors=colour, alpha=0.25)
         axes.contour(xs, ys, membership, [0.5], colors=colour)
         axes.plot(*prototype[dims].tolist(), "*", color=colour, markersize=16, markeredgecolor="black", zorder=4)
-        axes.annotate(name, prototype[dims].tolist(), (8, 8), textcoords="offset points", parse_math=False, usetex=False)
+        axes.annotate(
+            name, prototype[dims].tolist(), (8, 8), textcoords="offset points", parse_math=False, usetex=False
+        )
     if points is not None:
         axes.scatter(*points.detach().cpu()[:, dims].T, s=5, color="dimgray")
     axes.set(xlim=bounds[0], ylim=bounds[1], xlabel=f"dimension {dims[0]}", ylabel=f"dimension {dims[1]}")

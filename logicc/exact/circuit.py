@@ -96,7 +96,8 @@ class Compilation:
     def diagram(self, constraints: Sequence[int], scopes: structure.Scopes) -> Any:
         """Every order gets a small budget, then a larger one; the one that got furthest gets all that is left."""
         least = 2000 + 12 * sum(self.ground.sizes[variable] for scope in scopes for variable in scope)
-        best, progress = None, {}
+        best: Decisions | None = None
+        progress: dict[tuple[int, ...], tuple[int, int]] = {}
         for budget in (least, max(least, limits.diagram_nodes // 10)):
             for order in list(progress) or map(tuple, structure.orders(scopes, self.natural)):
                 if progress.get(order, (0, 0))[1] == budget:

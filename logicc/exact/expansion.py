@@ -93,7 +93,9 @@ class Expansion:
         axes = t.in_order(node.axes - {self.row})
         batched = self.row in node.axes
         tensor = t.Closed((*axes, *[self.row] * batched), node)  # type: ignore[arg-type]
-        family = self.families.setdefault(node, Family(tensor, "evidence", len(axes) if batched else None, self.size(values)))
+        family = self.families.setdefault(
+            node, Family(tensor, "evidence", len(axes) if batched else None, self.size(values))
+        )
         return lambda case, *own, size=None: case.ground.variable(
             (family, (*[case.at[axis] for axis in axes], *own)), size or case.value(values)
         )
@@ -159,7 +161,9 @@ class Expansion:
                 case.at.update(zip(node.over, positions))
                 kept = case.ground.junction("and", [guard(case) for guard in guards]) if guards else TRUE
                 if kept != FALSE:
-                    formulas.append(body(case) if kept == TRUE else _connect(case.ground, within, [kept, body(case)], None))
+                    formulas.append(
+                        body(case) if kept == TRUE else _connect(case.ground, within, [kept, body(case)], None)
+                    )
             case.at = outer
             return _connect(case.ground, node.kind, formulas, node.k)
 
@@ -169,19 +173,29 @@ class Expansion:
         batch_dim = next((dim for dim, index in enumerate(indices) if index is self.row), None)
         label = atom.label if batch_dim is not None else atom.label[:1]
         if (source, batch_dim, label) not in self.families:
-            values = self.size(t.size_of(source, len(indices) - 1, atom.site)) if atom.reading in CATEGORICAL else const(2)
+            values = (
+                self.size(t.size_of(source, len(indices) - 1, atom.site)) if atom.reading in CATEGORICAL else const(2)
+            )
             classes = getattr(source, "classes", None)
-            self.families[source, batch_dim, label] = Family(source, atom.reading, batch_dim, values, label, classes, site=atom.site)
+            self.families[source, batch_dim, label] = Family(
+                source, atom.reading, batch_dim, values, label, classes, site=atom.site
+            )
         family = self.families[source, batch_dim, label]
         family.guarded = family.guarded or atom.guarded
-        if isinstance(getattr(source, "tensor", None), Unbound) and atom.reading == "probability" and len(atom.axes) > 2:
+        if (
+            isinstance(getattr(source, "tensor", None), Unbound)
+            and atom.reading == "probability"
+            and len(atom.axes) > 2
+        ):
             self.sizes[t.size_of(source, 1)] = None  # it may turn out to be crisp structure
         return family
 
     def is_structure(self, index: Node) -> bool:
         if index.fixed or self.row in index.axes:
             return self.row not in index.axes
-        tables = [node for node in walk([index], lambda node: not isinstance(node, t.Size)) if isinstance(node, t.Table)]
+        tables = [
+            node for node in walk([index], lambda node: not isinstance(node, t.Size)) if isinstance(node, t.Table)
+        ]
         return bool(index.axes) and any(table in self.spaces.facts.usage.domains or table.rank > 1 for table in tables)
 
     def atom(self, atom: Atom, mask: Mask, source: Node | None = None, skipped: int = 0) -> Grounder:
@@ -215,7 +229,9 @@ class Expansion:
             find = self.lookup(index)
             return lambda case: [(find(case), TRUE)]
         variable = self.evidence(index, limit)
-        return lambda case: [(value, case.ground.add("is", variable(case), value)) for value in range(case.value(limit))]
+        return lambda case: [
+            (value, case.ground.add("is", variable(case), value)) for value in range(case.value(limit))
+        ]
 
     def linear(self, node: Classes, mask: Mask) -> Grounder | None:
         """A linear comparison of classes, built directly. The data in it enters as evidence, digit by digit."""
@@ -225,7 +241,9 @@ class Expansion:
         form = {term: -f if guard.sign in (">", ">=") else f for term, f in difference(guard).items()}
         bound = -form.pop(const(1), 0) - (guard.sign in ("<", ">"))
         coefficients, data = [form.pop(axis, 0) for axis in node.over], form
-        if not all(isinstance(f, int) for f in (bound, *coefficients, *data.values())) or axes_of(data) & set(node.over):
+        if not all(isinstance(f, int) for f in (bound, *coefficients, *data.values())) or axes_of(data) & set(
+            node.over
+        ):
             return None
         indices = [index for atom in node.atoms for index in atom.indices[:-1] if index is not self.row]
         if not all(map(self.is_structure, indices)) or axes_of(indices) & set(node.over) or not any(coefficients):
@@ -233,12 +251,14 @@ class Expansion:
         if data and guard.graded is not False and guard.sign not in ("==", "!="):
             return None
         firsts = [self.atom(Atom(a.source, (*a.indices[:-1], const(0)), *a.fields[2:]), mask) for a in node.atoms]
-        target = self.target(node, coefficients, data, bound, mask) if data else lambda case: ([], 0)
+        target: Any = self.target(node, coefficients, data, bound, mask) if data else lambda case: ([], 0)
 
         def ground(case: Case) -> int:
             variables = [case.ground.entries[first(case)][1] for first in firsts]
             terms, shift = target(case)
-            formula = case.ground.linear([*zip(variables, coefficients), *terms], guard.sign in ("==", "!="), bound + shift)
+            formula = case.ground.linear(
+                [*zip(variables, coefficients), *terms], guard.sign in ("==", "!="), bound + shift
+            )
             return case.ground.negation(formula) if guard.sign == "!=" else formula
 
         return ground

@@ -84,7 +84,9 @@ def cleaned(values: Tensor, reading: str) -> Tensor:
 
 def checked_distribution(shares: Tensor, checks: Any, site: Site) -> Tensor:
     totals = shares.sum(-1, keepdim=True)
-    checks.require((totals - 1).abs() < 0.02, totals, lambda bad: f"Exclusive classes must sum to 1, not {bad[0].item():g}.", site)
+    checks.require(
+        (totals - 1).abs() < 0.02, totals, lambda bad: f"Exclusive classes must sum to 1, not {bad[0].item():g}.", site
+    )
     return shares / totals
 
 

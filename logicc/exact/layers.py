@@ -46,13 +46,19 @@ class Layer(NamedTuple):
     paths: Tensor | None  # or else the path of each row
     padding: Tensor | None
     width: int  # paths for each sum
-    count: int
+    sums: int
     start: int  # of its sums in the table
 
 
 class Layers:
     def __init__(
-        self, sums: list[list[Path]], row_of: Callable[[Any], int], weights: int, overhead: float, device: Any, dtype: Any
+        self,
+        sums: list[list[Path]],
+        row_of: Callable[[Any], int],
+        weights: int,
+        overhead: float,
+        device: Any,
+        dtype: Any,
     ) -> None:
         def tensor(values: Any, kind: torch.dtype = torch.long) -> Tensor:
             return torch.tensor(values, dtype=kind).to(device, non_blocking=True)
@@ -68,7 +74,12 @@ class Layers:
                         rows.append(places[factor] if factor in places else places.setdefault(factor, row_of(factor)))
                     paths += [i * count + j] * len(path)
             unused = [[LOG_ZERO * (i >= len(sums[number]))] for i in range(width) for number in group]
-            shape = (tensor(unused, dtype) if any(value for (value,) in unused) else None, width, count, places[group[0]])
+            shape = (
+                tensor(unused, dtype) if any(value for (value,) in unused) else None,
+                width,
+                count,
+                places[group[0]],
+            )
             column = {row: i for i, row in enumerate(sorted(set(rows)))}
             if banks.sums_are_dense(width * count, len(column), len(rows)):
                 entries = (paths, [column[row] for row in rows], [1.0] * len(rows))
@@ -124,11 +135,13 @@ class _LogProbability(torch.autograd.Function):
         return result.clone()
 
     @staticmethod
-    def backward(context: Any, arriving: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(context: Any, arriving: Tensor) -> tuple[Any, ...]:
         saved = context.saved_tensors
         weights, shares = saved[: context.count], saved[context.count :]
         if not torch.is_grad_enabled():
-            return None, *context.layers.flows(arriving, list(zip(shares[::2], shares[1::2])), [w.shape for w in weights])
+            return None, *context.layers.flows(
+                arriving, list(zip(shares[::2], shares[1::2])), [w.shape for w in weights]
+            )
         result = context.layers.log_probability(weights, by_autograd=True)  # a second derivative is wanted
         found = iter(torch.autograd.grad(result, [w for w in weights if w.requires_grad], arriving, create_graph=True))
         return None, *[next(found) if part.requires_grad else None for part in weights]

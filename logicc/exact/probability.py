@@ -75,7 +75,11 @@ class Program:
         parts, diagrams = _latest[form]
         if parts is None:
             names = tuple([self.rule_names[i] for i in minimal_conflict(ground, natural, formulas)])
-            subject = f"The rule {names[0]} cannot hold" if len(names) == 1 else f"The rules {', '.join(names)} cannot all hold"
+            subject = (
+                f"The rule {names[0]} cannot hold"
+                if len(names) == 1
+                else f"The rules {', '.join(names)} cannot all hold"
+            )
             raise ConflictError(f"{subject}, whatever the models predict. Correct or remove one.", names)
         return Compiled(parts, diagrams, ground, self.families, self.names)
 
@@ -124,7 +128,11 @@ class _Joint:
     def tensor(self, family: Family) -> Node:
         if family.reading == "evidence":
             return family.tensor
-        tensor = t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None) if family.guarded else family.tensor
+        tensor = (
+            t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)
+            if family.guarded
+            else family.tensor
+        )
         tensor = self.spaces.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
         if family.reading == "exclusive":
             return t.Same(families.checked_distribution, (tensor, t.Context("checks")), family.site)
@@ -149,7 +157,11 @@ class _Joint:
 
         if not self.spaces.peeks:
             return nan_where_kept()
-        pairs = [(family.tensor, t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)) for family in self.program.families if family.guarded]
+        pairs = [
+            (family.tensor, t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None))
+            for family in self.program.families
+            if family.guarded
+        ]
         clean = t.whole(_all_equal, *[tensor for pair in pairs for tensor in pair])
         zero = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
         return t.Choose(clean, lambda is_clean: zero if is_clean else nan_where_kept(), frozenset(self.axes))
@@ -181,7 +193,11 @@ def joint_probability(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], kee
 def problem(goal: Goal, spaces: Spaces) -> Node:
     joint = _Joint(goal, spaces.careful, goal.rules, False)
     poison = joint.poison()
-    return joint.problem() if poison is None else t.whole(_refuse_nan, joint.problem(), t.Closed(joint.axes, poison), t.Context("checks"))
+    return (
+        joint.problem()
+        if poison is None
+        else t.whole(_refuse_nan, joint.problem(), t.Closed(joint.axes, poison), t.Context("checks"))
+    )
 
 
 def _refuse_nan(problem: Problem, poison: Tensor, checks: Any) -> Problem:

@@ -53,7 +53,9 @@ class Compiled:
     def _build(self, key: Any) -> layers.Layers:
         shapes, is_large, device, dtype = key
         overhead = _LAYER_COST[is_large] if device.type == "cpu" else _ACCELERATOR_LAYER_COST
-        return layers.Layers(self.sums(overhead), self.row_finder(shapes), sum(map(math.prod, shapes)), overhead, device, dtype)
+        return layers.Layers(
+            self.sums(overhead), self.row_finder(shapes), sum(map(math.prod, shapes)), overhead, device, dtype
+        )
 
 
 class Problem:
@@ -69,7 +71,7 @@ class Problem:
             found.append(weights if family.batch_dim is not None else weights.expand(*weights.shape[:-1], columns))
         return found or [self.zero.expand(0, columns)]
 
-    def layers(self, weights: Sequence[Tensor]) -> layers.Layers:
+    def circuit(self, weights: Sequence[Tensor]) -> layers.Layers:
         compiling, first = torch.compiler.is_compiling(), weights[0]
         shapes = tuple([concrete(tuple(part.shape[:-1])) if compiling else part.shape[:-1] for part in weights])
         dtype = torch.float64 if any(part.dtype == torch.float64 for part in weights) else torch.float32
@@ -79,7 +81,7 @@ class Problem:
         return self.compiled.layers.get(self.compiled, key, compiling)
 
     def run(self, weights: Sequence[Tensor], by_autograd: bool = False) -> Tensor:
-        return self.layers(weights).log_probability(weights, by_autograd)
+        return self.circuit(weights).log_probability(weights, by_autograd)
 
     def per_row(self, values: Tensor) -> Tensor:
         return values[0] if self.rows is None else values
@@ -105,7 +107,7 @@ class Problem:
             result = self.run(weights, by_autograd=True)
             feasible = ~is_log_zero(result)
             return feasible, torch.autograd.grad(result, weights, feasible.to(result.dtype), create_graph=True)
-        circuit = self.layers(weights)
+        circuit = self.circuit(weights)
         result, shares = circuit.forward(weights, add)
         feasible = ~is_log_zero(result)
         return feasible, circuit.flows(feasible.to(result.dtype), shares, [part.shape for part in weights])
@@ -120,7 +122,11 @@ class Problem:
         for position, name, family in self.predicates():
             flow = flows[position]
             scores = torch.where(flow.sum(0) > 0, flow, weights[position])
-            values = torch.where(feasible, scores.argmax(0), -1) if family.is_categorical else feasible & (scores[1] > scores[0])
+            values = (
+                torch.where(feasible, scores.argmax(0), -1)
+                if family.is_categorical
+                else feasible & (scores[1] > scores[0])
+            )
             decoded[name] = family.restored(values, self.rows is not None)
         return decoded, self.per_row(feasible)
 
@@ -131,31 +137,41 @@ class Problem:
         for position, name, family in self.predicates():
             flow = flows[position]  # paths that skip a variable leave it as it was
             shares = (flow + (1 - flow.sum(0)) * weights[position].exp()).clamp(0, 1)
-            marginals[name] = family.restored(shares.movedim(0, -2) if family.is_categorical else shares[1], self.rows is not None)
+            marginals[name] = family.restored(
+                shares.movedim(0, -2) if family.is_categorical else shares[1], self.rows is not None
+            )
         return marginals
 
     def nll(self, targets: Mapping[str, Any]) -> Tensor:
         weights, checks = self.log_weights(), Checks(False)
-        observed, own = list(weights), 0
+        observed, own = list(weights), self.zero
         known = {name: (position, family) for position, name, family in self.predicates()}
         for name, target in targets.items():
             if name not in known:
-                raise LogicError(f"The target names {name!r}, which the rules do not predict. {suggestion(name, known)}")
+                raise LogicError(
+                    f"The target names {name!r}, which the rules do not predict. {suggestion(name, known)}"
+                )
             position, family = known[name]
             chosen, given = self.one_hot(name, family, torch.as_tensor(target), weights[position], checks)
             own = own + torch.where(chosen, weights[position].clamp(min=LOG_ZERO), 0).flatten(0, -2).sum(0)
             observed[position] = torch.where(given, ~chosen * LOG_ZERO, weights[position])
         checks.finish()
-        allowed, total = self.run([torch.cat(pair, -1) for pair in zip(observed, weights)]).view(2, -1 if self.rows != 0 else 0)
-        own = torch.where(is_log_zero(own), LOG_FLOOR, own)  # type: ignore[arg-type]
+        allowed, total = self.run([torch.cat(pair, -1) for pair in zip(observed, weights)]).view(
+            2, -1 if self.rows != 0 else 0
+        )
+        own = torch.where(is_log_zero(own), LOG_FLOOR, own)
         # A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself.
         return self.per_row(torch.where(is_log_zero(allowed), -LOG_FLOOR, total - allowed) - own)
 
-    def one_hot(self, name: str, family: Family, target: Tensor, weights: Tensor, checks: Checks) -> tuple[Tensor, Tensor]:
+    def one_hot(
+        self, name: str, family: Family, target: Tensor, weights: Tensor, checks: Checks
+    ) -> tuple[Tensor, Tensor]:
         """Which value the target gives to each variable, and which variables it gives one."""
         expected = family.restored(weights[0], self.rows is not None).shape
         if target.shape != expected and target.shape != (*expected, 1):
-            raise LogicError(f"The target of {name} has shape {tuple(target.shape)}, but must have {tuple(expected)}, as from decode.")
+            raise LogicError(
+                f"The target of {name} has shape {tuple(target.shape)}, not {tuple(expected)} as from decode."
+            )
         target = target.to(weights.device).reshape(expected)
         target = target[..., None] if self.rows is None else target.movedim(family.batch_dim or 0, -1)
         chosen = target == torch.arange(len(weights), device=target.device).view(-1, *(1,) * target.dim())
@@ -182,5 +198,7 @@ def count_models(compiled: Compiled, *evidence: Tensor) -> int:
         free.update({(family, place): size for place in [position, *[(*position[:-1], i) for i in siblings]]})
     shares: list[Any] = []
     for paths in compiled.sums(1):
-        shares.append(sum(math.prod(shares[f] if type(f) is int else weights[f[0]][f[1]] for f in path) for path in paths))
+        shares.append(
+            sum(math.prod(shares[f] if type(f) is int else weights[f[0]][f[1]] for f in path) for path in paths)
+        )
     return int(shares[-1] * math.prod(free.values()))

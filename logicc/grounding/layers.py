@@ -53,7 +53,7 @@ def scores(model: Any, value: Tensor) -> Tensor:
     if type(model) is nn.Sequential:
         *layers, last = model._modules.values()
         for layer in layers:
-            value = layer(value)  # type: ignore[misc]
+            value = layer(value)
         return scores(last, value)
     if type(model) is not nn.Sigmoid and model.dim not in (-1, value.dim() - 1, None if value.dim() < 3 else -1):
         raise LogicError(
@@ -66,7 +66,7 @@ def scores(model: Any, value: Tensor) -> Tensor:
 def _scores_under_hooks(model: nn.Module, value: Tensor) -> Tensor:
     """Run a stand-in that shares the hooks, so that they see an ordinary call."""
     bare = copy.copy(model)
-    bare._forward_hooks = bare._forward_pre_hooks = bare._backward_hooks = {}  # type: ignore[assignment]
+    bare._forward_hooks = bare._forward_pre_hooks = bare._backward_hooks = {}
     results: list[Tensor] = []
 
     def forward(hooked_input: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def _scores_under_hooks(model: nn.Module, value: Tensor) -> Tensor:
         return results[1]
 
     stand_in = copy.copy(model)
-    stand_in.forward = forward  # type: ignore[method-assign]
+    stand_in.forward = forward
     if stand_in(value) is not results[1] and model._forward_hooks:
         raise LogicError("A hook replaces the model's output. Wrap the model in a lambda to use that output.")
     return results[0]

@@ -67,9 +67,13 @@ class Model(nn.Module):
         for position, part in enumerate(owned):
             setattr(self, f"uses_{position}", part)
 
+    def _callable(self) -> Any:
+        """`self.model`, without the slow `__getattr__` of a module."""
+        return self._modules["model"] if "model" in self._modules else self.model  # noqa: SIM401
+
     def identity(self) -> tuple[int, int]:
         """Equal for predicates that share a callable. Each `net.method` is a new object."""
-        model = self._modules["model"] if "model" in self._modules else self.model
+        model = self._callable()
         return (id(model.__self__), id(model.__func__)) if type(model) is MethodType else (0, id(model))
 
     def form(self) -> tuple[Any, ...]:
@@ -82,7 +86,7 @@ class Model(nn.Module):
 
     def run(self, *inputs: Any) -> Any:
         """One forward pass, which stops short of an activation that the model is known to end in."""
-        model: Any = self._modules["model"] if "model" in self._modules else self.model  # skips a slow __getattr__
+        model = self._callable()
         if self.own_activation:
             return layers.scores(model, *inputs)
         if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self.keywords >= inputs[0].keys():

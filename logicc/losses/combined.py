@@ -23,7 +23,6 @@ from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
 from logicc.tnorms.operators import SUM
 
-
 _OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
 
 
@@ -55,7 +54,12 @@ class _ByName(nn.Module):
             value = check_weight(f"The weight of {name}", value)
         elif isinstance(value, Tensor) and value.numel() != 1:
             raise LogicError(f"The weight of {name} must be one number, not of shape {tuple(value.shape)}.")
-        tables: dict[type, Any] = {nn.Module: self._modules, nn.Parameter: self._parameters, Tensor: self._buffers, float: self._numbers}
+        tables: dict[type, Any] = {
+            nn.Module: self._modules,
+            nn.Parameter: self._parameters,
+            Tensor: self._buffers,
+            float: self._numbers,
+        }
         for table in tables.values():
             table.pop(key, None)
         next(table for kind, table in tables.items() if isinstance(value, kind))[key] = value
@@ -71,7 +75,11 @@ class CombinedLoss(Planned):
         self, losses: Mapping[str, LogicLoss], weights: Mapping[str, Any] | None = None, normalize: bool = False
     ) -> None:
         super().__init__()
-        if not isinstance(losses, Mapping) or not losses or not isinstance(weights or {}, Mapping | nn.ParameterDict | nn.ModuleDict):
+        if (
+            not isinstance(losses, Mapping)
+            or not losses
+            or not isinstance(weights or {}, Mapping | nn.ParameterDict | nn.ModuleDict)
+        ):
             raise LogicError("CombinedLoss takes a dict of one or more named losses, and a dict of weights.")
         self.names, self.normalize = tuple(losses), normalize
         self._check_names(weights or {}, "weights")
@@ -95,7 +103,8 @@ class CombinedLoss(Planned):
     def _key(self, inputs: Inputs, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Any:
         if not options.keys() <= _OPTIONS or not isinstance(bindings, dict | Mapping):
             raise LogicError(
-                f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. The options are {sorted(_OPTIONS)}."
+                f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. "
+                f"The options are {sorted(_OPTIONS)}."
             )
         self._check_names(bindings, "bindings")
         parts = []

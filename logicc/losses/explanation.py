@@ -86,7 +86,9 @@ def _head(expr: Expr) -> str:
 
 def explain(owner: Any, key: Any, inputs: Inputs, bound: bool) -> Explanation:
     plan = build_plan(owner._members(), key, lenient=not bound)
-    results: dict[Op, Any] = dict.fromkeys(op for op in plan.block.ops if not (op.note and isinstance(op.note[0], t.Size)))
+    results: dict[Op, Any] = dict.fromkeys(
+        op for op in plan.block.ops if not (op.note and isinstance(op.note[0], t.Size))
+    )
     if bound:
         trace = _Trace()
         with _undisturbed(owner):

@@ -62,7 +62,9 @@ class _Objective:
             if post in _ADDING:
                 adding = _ADDING[post]
                 rows = gate(adding, truths) if set(weights) == {1} else Gate(adding, truths, weights, None)
-                total = self.losses([quant(adding, (batch,), (), rows, None, None, Site.NOWHERE) if batch else rows], [1], post)
+                total = self.losses(
+                    [quant(adding, (batch,), (), rows, None, None, Site.NOWHERE) if batch else rows], [1], post
+                )
             else:
                 total = self.losses(truths, weights, post)
                 total = t.Reduce(SUM, (batch,), None, (total,), ()) if batch else total
@@ -84,7 +86,9 @@ class _Objective:
         if reduction in ("sum", "mean") or (reduction, quantify, forall.operator.adds) == (None, "forall", post):
             return self.summed(post, reduction == "mean")
         if reduction is None and quantify != "none":
-            return self.losses(self.over_batch(forall if quantify == "forall" else operators.exists), self.weights, post)
+            return self.losses(
+                self.over_batch(forall if quantify == "forall" else operators.exists), self.weights, post
+            )
         return by_row(self.losses(self.truths, self.weights, post), shared_batch(self.goal, self.rules))
 
 

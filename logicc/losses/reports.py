@@ -30,8 +30,13 @@ class WorstCase:
     violated: bool
 
     def __str__(self) -> str:
-        where = [f"row {self.row}"] * (self.row is not None) + [f"{name}={value}" for name, value in self.variables.items()]
-        atoms = [f"{text}={value:.2f}" if isinstance(value, float) else f"{text}={value}" for text, value in self.atoms.items()]
+        where = [f"row {self.row}"] * (self.row is not None) + [
+            f"{name}={value}" for name, value in self.variables.items()
+        ]
+        atoms = [
+            f"{text}={value:.2f}" if isinstance(value, float) else f"{text}={value}"
+            for text, value in self.atoms.items()
+        ]
         return ": ".join(filter(None, [", ".join(where), ", ".join(atoms)]))
 
 
@@ -72,13 +77,23 @@ class RuleReport:
     def __add__(self, later: RuleReport) -> RuleReport:
         moved = [case if case.row is None else replace(case, row=case.row + self.rows) for case in later.worst]
         worst = sorted([*self.worst, *moved], key=lambda case: (not case.violated, case.truth))
-        sums = [getattr(self, name) + getattr(later, name) for name in ("rows", "cases", "violations", "covered", "total_truth")]
+        sums = [
+            getattr(self, name) + getattr(later, name)
+            for name in ("rows", "cases", "violations", "covered", "total_truth")
+        ]
         return RuleReport(self.formula, *sums, worst=tuple(worst[: cases_report.WORST]))  # type: ignore[misc]
 
     def cells(self) -> list[str]:
         note = _VACUOUS if self.vacuous else str(self.worst[0]) if self.violations else ""
         then = "-" if self.vacuous else f"{self.conditional_violation_rate:.1%}"
-        return [f"{self.cases:,}", f"{self.violation_rate:.1%}", f"{self.coverage:.1%}", then, f"{self.mean_truth:.3f}", note]
+        return [
+            f"{self.cases:,}",
+            f"{self.violation_rate:.1%}",
+            f"{self.coverage:.1%}",
+            then,
+            f"{self.mean_truth:.3f}",
+            note,
+        ]
 
 
 class Report(Mapping[str, RuleReport]):
@@ -101,7 +116,9 @@ class Report(Mapping[str, RuleReport]):
     def __add__(self, later: Report) -> Report:
         if not isinstance(later, Report):
             return NotImplemented
-        if [(name, rule.formula) for name, rule in self.items()] != [(name, rule.formula) for name, rule in later.items()]:
+        if [(name, rule.formula) for name, rule in self.items()] != [
+            (name, rule.formula) for name, rule in later.items()
+        ]:
             raise LogicError("Only reports on the same rules add up.")
         return Report({name: rule + later[name] for name, rule in self.items()})
 
@@ -119,7 +136,8 @@ class Report(Mapping[str, RuleReport]):
         table = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in self._table()]
         widths = [max(map(len, column)) for column in zip(*table)]
         return "\n".join(
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]).rstrip() for row in table
+            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:-1], widths[1:]), row[-1]]).rstrip()
+            for row in table
         )
 
     def _repr_html_(self) -> str:
@@ -149,17 +167,23 @@ class Reporting(Rules):
     def report(self, /, *positional: Any, **bindings: Any) -> Report:
         """For each rule: how often it is violated, how often its premise holds, and its worst cases."""
         with torch.no_grad():
-            results = self._run((cases_report.report,), positional, bindings)
+            totals, texts, rows, *worst = self._run((cases_report.report,), positional, bindings)
         reports = {}
-        for rule, (rows, totals, keys, *columns) in zip(self._definition.rules, results):
-            worst = [self._case(rows is not None, keys, values) for values in zip(*[c.tolist() for c in columns])]
-            cases, violations, covered, truth = (total.item() for total in totals)
-            reports[rule.name] = RuleReport(str(rule.formula), rows or 0, cases, violations, covered, truth, tuple(worst))
+        for rule, figures, (text, keys), count, columns in zip(
+            self._definition.rules, zip(*totals), texts, rows, worst
+        ):
+            cases = tuple([self._case(count is not None, keys, values) for values in zip(*columns)])
+            reports[rule.name] = RuleReport(text, count or 0, *figures, worst=cases)  # type: ignore[misc]
         return Report(reports)
 
     def _case(self, has_rows: bool, keys: Any, values: Any) -> WorstCase:
         variables, atoms = {}, {}
-        for (kind, name, *names), value in zip(keys[3:], values[3:]):
-            labels = self.symbols.models()[names[0]].classes if kind == "class" else names and names[0]
-            (variables if kind == "variable" else atoms)[name] = labels[value] if labels else value
-        return WorstCase(values[0] if has_rows else None, variables, atoms, values[1], not values[2])
+        for key, value in zip(keys[3:], values[3:]):
+            if key[0] == "variable":
+                variables[key[1]] = key[2][value] if key[2] else value
+            elif key[0] == "class":
+                classes = self.symbols.models()[key[2]].classes
+                atoms[key[1]] = classes[int(value)] if classes else int(value)
+            else:
+                atoms[key[1]] = value
+        return WorstCase(int(values[0]) if has_rows else None, variables, atoms, values[1], not values[2])

@@ -50,7 +50,9 @@ class Embedding:
         return self._image(self.atoms(x))
 
     def _image(self, true: set[str]) -> Fraction:
-        return self._rep({head for head, positive, negative in self._clauses if positive <= true and negative.isdisjoint(true)})
+        return self._rep(
+            {head for head, positive, negative in self._clauses if positive <= true and negative.isdisjoint(true)}
+        )
 
     def approximate(self) -> nn.Sequential:
         """A float64 network from shape (..., 1) to the same. m steps from any start reach the supported model."""
@@ -60,17 +62,22 @@ class Embedding:
         for head, positive, negative in self._clauses:
             for atom in sorted(positive | negative):
                 if self.levels.get(atom, m + 1) >= self.levels[head]:
-                    raise LogicError(f"The program is not acyclic under this numbering: {head} depends on {atom}, which is not before it.")
+                    raise LogicError(
+                        f"The program is not acyclic under this numbering: "
+                        f"{head} depends on {atom}, which is not before it."
+                    )
         # No atom depends on the last level, so f is constant on each cell of the first m - 1.
         earlier = list(self.levels)[:-1]
         cells = [set(itertools.compress(earlier, bits)) for bits in itertools.product((0, 1), repeat=m - 1)]
         points = [(self._rep(cell), self._image(cell)) for cell in cells]
-        units = []
+        units: list[tuple[Any, ...]] = []
         for (start, before), (end, after) in itertools.pairwise(points):
             start += Fraction(1, 3 * 4 ** (m - 1))
             if after != before:
                 units.append((_SATURATED / (end - start), (start + end) / 2, after - before))
-        slopes, centres, jumps = torch.tensor([list(map(float, unit)) for unit in units or [(1, 0, 0)]], dtype=torch.float64).T
+        slopes, centres, jumps = torch.tensor(
+            [list(map(float, unit)) for unit in units or [(1, 0, 0)]], dtype=torch.float64
+        ).T
         hidden, output = nn.Linear(1, len(slopes), dtype=torch.float64), nn.Linear(len(slopes), 1, dtype=torch.float64)
         hidden.load_state_dict({"weight": slopes[:, None], "bias": -slopes * centres})
         output.load_state_dict({"weight": jumps[None], "bias": jumps.new_tensor([float(points[0][1])])})

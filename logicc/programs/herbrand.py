@@ -50,22 +50,34 @@ class Grounding:
         atoms = [*[atom for clause in clauses for atom in clause.atoms], *extra]
         symbols = symbols_in(atoms)
         if depth is None and any(arity for _, arity in symbols):
-            raise LogicError("The program has function symbols, so its atoms never end. Bound their nesting with depth=.")
+            raise LogicError(
+                "The program has function symbols, so its atoms never end. Bound their nesting with depth=."
+            )
         if depth is not None and (not isinstance(depth, int) or not 0 <= depth <= MAX_DEPTH):
             raise LimitError(f"depth must be a whole number from 0 to the nesting limit of {MAX_DEPTH}, not {depth!r}.")
         self.depth = depth or 0
         self.terms = [[name for name, arity in symbols if not arity]]  # those up to each depth
         for _ in range(self.depth):
             _within_budget(sum(len(self.terms[-1]) ** arity for _, arity in symbols), "terms")
-            made = (_applied(name, parts) for name, arity in symbols for parts in itertools.product(self.terms[-1], repeat=arity))
+            made = (
+                _applied(name, parts)
+                for name, arity in symbols
+                for parts in itertools.product(self.terms[-1], repeat=arity)
+            )
             self.terms.append(list(dict.fromkeys([*self.terms[-1], *made])))
         predicates = dict.fromkeys((atom[0], len(atom) - 1) for atom in atoms)
         ranges = [self.ranges(clause) for clause in clauses]
         _within_budget(sum(len(self.terms[-1]) ** arity for _, arity in predicates), "atoms")
         _within_budget(sum(math.prod(map(len, values.values())) for values in ranges), "ground clauses")
-        self.base = [_applied(name, parts) for name, arity in predicates for parts in itertools.product(self.terms[-1], repeat=arity)]
+        self.base = [
+            _applied(name, parts)
+            for name, arity in predicates
+            for parts in itertools.product(self.terms[-1], repeat=arity)
+        ]
         self.by_head: dict[str, list[GroundClause]] = {atom: [] for atom in self.base}
-        self.clauses = list(dict.fromkeys(c for clause, values in zip(clauses, ranges) for c in self.instances(clause, values)))
+        self.clauses = list(
+            dict.fromkeys(c for clause, values in zip(clauses, ranges) for c in self.instances(clause, values))
+        )
         for ground in self.clauses:
             self.by_head[ground.head].append(ground)
 
@@ -83,15 +95,22 @@ class Grounding:
     def instances(self, clause: Clause, ranges: dict[Any, Sequence[str]]) -> Iterable[GroundClause]:
         for terms in itertools.product(*ranges.values()):
             values = dict(zip(ranges, terms))
-            positive, negative = (frozenset([_instance(a, values) for a in side]) for side in (clause.positive, clause.negative))
-            yield GroundClause(_instance(clause.head, values), positive, frozenset(filter(self.by_head.__contains__, negative)))
+            positive, negative = (
+                frozenset([_instance(a, values) for a in side]) for side in (clause.positive, clause.negative)
+            )
+            yield GroundClause(
+                _instance(clause.head, values), positive, frozenset(filter(self.by_head.__contains__, negative))
+            )
 
     def step(self, true: AbstractSet[str]) -> set[str]:
         return {head for head, positive, negative in self.clauses if positive <= true and negative.isdisjoint(true)}
 
     @cached_property
     def graph(self) -> dict[str, list[str]]:
-        return {head: sorted({a for c in clauses for a in c.positive | c.negative}) for head, clauses in self.by_head.items()}
+        return {
+            head: sorted({a for c in clauses for a in c.positive | c.negative})
+            for head, clauses in self.by_head.items()
+        }
 
     def levels(self) -> dict[str, int]:
         levels: dict[str, int] = {}
@@ -115,7 +134,9 @@ class Grounding:
                 if len(found) == 1:
                     return found[0]
                 how_many = "several supported models" if found else "no supported model"
-                raise self.cycle_error(f"The program has {how_many}, and is not stratified: through a negation", *cyclic[0])
+                raise self.cycle_error(
+                    f"The program has {how_many}, and is not stratified: through a negation", *cyclic[0]
+                )
             _derive([clause for clause in clauses if clause.negative.isdisjoint(true)], true)
         return true
 
@@ -154,7 +175,9 @@ def _implied(clauses: Sequence[GroundClause], values: dict[str, bool]) -> bool |
     """True if some body holds, false if none can, and otherwise None."""
     result: bool | None = False
     for _, positive, negative in clauses:
-        literals = [values.get(atom) for atom in positive] + [None if a not in values else not values[a] for a in negative]
+        literals = [values.get(atom) for atom in positive] + [
+            None if a not in values else not values[a] for a in negative
+        ]
         if all(literals):
             return True
         if False not in literals:

@@ -30,7 +30,7 @@ class _ThroughProofs(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, *arriving: Tensor) -> tuple[Any, ...]:  # type: ignore[override]
+    def backward(context: Any, *arriving: Tensor) -> tuple[Any, ...]:
         tensors = context.saved_tensors
         results, premises, totals = tensors[: len(arriving)], tensors[len(arriving) :], arriving
         while any(flow.nan_to_num().any() for flow in arriving):
@@ -91,7 +91,9 @@ class Layer(nn.Module):
             if arity:
                 raise LogicError(f"layer() takes no function symbols, such as {name}. Use network() with a depth.")
             if name not in self._positions and (constants or not name.isdigit()):
-                raise LogicError(f"The constant {name} has no place in the tables. Use numbers, or list it in constants=[...].")
+                raise LogicError(
+                    f"The constant {name} has no place in the tables. Use numbers, or list it in constants=[...]."
+                )
             self._positions.setdefault(name, int(name) if name.isdigit() else 0)
         graph: dict[str, list[str]] = {name: [] for name in self._arities}
         for clause in clauses:
@@ -101,7 +103,10 @@ class Layer(nn.Module):
             own = [clause for clause in clauses if clause.head[0] in names]
             for head, negated in ((c.head[0], atom[0]) for c in own for atom in c.negative if atom[0] in names):
                 cycle = graphs.cycle_through(graph, head, negated)
-                raise CycleError(f"Negation must be stratified, but {' depends on '.join([*cycle, head])} through a `not`.", tuple(cycle))
+                raise CycleError(
+                    f"Negation must be stratified, but {' depends on '.join([*cycle, head])} through a `not`.",
+                    tuple(cycle),
+                )
             self._strata += [_Stratum(names, own, self._positions, _SEMIRINGS[semiring])] if own else []
         self._derived = list(dict.fromkeys(clause.head[0] for clause in clauses))
         self._sorts = self._linked_axes()
@@ -143,7 +148,9 @@ class Layer(nn.Module):
             if name not in self._arities:
                 raise LogicError(f"{name} is not a predicate of the program. {suggestion(name, self._arities)}")
             if not isinstance(table, Tensor) or table.dim() - self._arities[name] not in (0, 1):
-                raise LogicError(f"{name} must be a tensor with {self._arities[name]} axes, and may have the batch in front.")
+                raise LogicError(
+                    f"{name} must be a tensor with {self._arities[name]} axes, and may have the batch in front."
+                )
             if not ((table >= 0) & (table <= 1)).all():
                 raise LogicError(f"{name} holds values outside [0, 1]. For logits, pass {name}.sigmoid().")
             if table.dim() > self._arities[name]:

@@ -28,14 +28,18 @@ class Network(nn.Module):
         self._clauses = [clause for clause in grounding.clauses if clause.positive.isdisjoint(clause.negative)]
         units = len(self._clauses) + spare
         if units * len(self.atoms) > _MOST_WEIGHTS:
-            raise LimitError(f"{units:,} clauses over {len(self.atoms):,} atoms are past the limit of {_MOST_WEIGHTS:,} weights.")
+            raise LimitError(
+                f"{units:,} clauses over {len(self.atoms):,} atoms are past the limit of {_MOST_WEIGHTS:,} weights."
+            )
         self._position = {atom: position for position, atom in enumerate(self.atoms)}
         bodies, heads = torch.zeros(units, len(self.atoms)), torch.zeros(len(self.atoms), units)
         for unit, (head, positive, negative) in enumerate(self._clauses):
             heads[self._position[head], unit] = 1
             for sign, atoms in ((1, positive), (-1, negative)):
                 bodies[unit, [self._position[atom] for atom in atoms]] = sign
-        self.hidden_weight, self.hidden_threshold, self.output_weight, self.output_threshold = map(nn.Parameter, self._weights(bodies, heads))
+        self.hidden_weight, self.hidden_threshold, self.output_weight, self.output_threshold = map(
+            nn.Parameter, self._weights(bodies, heads)
+        )
 
     def _weights(self, bodies: Tensor, heads: Tensor) -> Sequence[Tensor]:
         raise NotImplementedError
@@ -57,17 +61,22 @@ class Network(nn.Module):
         for text in [interpretation] if isinstance(interpretation, str) else interpretation:
             atom = text if text in self._position else show(parse_atom(text))
             if atom not in self._position:
-                raise LogicError(f"{atom} is not an atom of the network: add it with atoms=[...]. {suggestion(atom, self.atoms)}")
+                raise LogicError(
+                    f"{atom} is not an atom of the network: add it with atoms=[...]. {suggestion(atom, self.atoms)}"
+                )
             values[self._position[atom]] = 1
         return values
 
     def decode(self, values: Tensor) -> set[str]:
-        return {atom for atom, value in zip(self.atoms, values.tolist(), strict=True) if value > (1 + self.false_value) / 2}
+        return {
+            atom for atom, value in zip(self.atoms, values.tolist(), strict=True) if value > (1 + self.false_value) / 2
+        }
 
     @torch.no_grad()
     def run(self, interpretation: Iterable[str] = (), steps: int | None = None) -> set[str]:
         """Feed the output back in until it stops changing, or for a number of `steps`."""
-        values, seen = self.encode(interpretation), []
+        values = self.encode(interpretation)
+        seen: list[set[str]] = []
         while (current := self.decode(values)) not in seen[-1:] or steps is not None:
             if len(seen) == steps:
                 break
@@ -97,7 +106,13 @@ class CILPNetwork(Network):
 
     def _weights(self, bodies: Tensor, heads: Tensor) -> Sequence[Tensor]:
         literals, clauses, known = bodies.abs().sum(1), heads.sum(1), len(self._clauses)
-        most = max([1, *Counter(c.head for c in self._clauses).values(), *[len(c.positive | c.negative) for c in self._clauses]])
+        most = max(
+            [
+                1,
+                *Counter(c.head for c in self._clauses).values(),
+                *[len(c.positive | c.negative) for c in self._clauses],
+            ]
+        )
         active, weight = most / (most + 1), 2 * math.log(2 * most + 1)
         hidden_threshold = (1 + active) * (literals - 1) * weight / 2
         bodies, heads = bodies * weight, heads * weight
@@ -132,7 +147,9 @@ class CILPNetwork(Network):
         for head, name in enumerate(self.atoms):
             inputs = reaches[head].nonzero()[:, 0].tolist()
             if len(inputs) > max_inputs:
-                raise LimitError(f"{name} has {len(inputs)} inputs, past max_inputs={max_inputs}. Each one doubles the work.")
+                raise LimitError(
+                    f"{name} has {len(inputs)} inputs, past max_inputs={max_inputs}. Each one doubles the work."
+                )
             table = self._truth_table(head, inputs)
             # SymPy is slow on many variables, so those that change nothing go first.
             matters = [not torch.equal(table, table.flip(dim)) for dim in range(len(inputs))]

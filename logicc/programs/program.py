@@ -97,8 +97,10 @@ class Program:
         levels = self._ground(depth, differing).levels()
         return max([2.0 ** -levels[show(atom)] for atom in differing], default=0.0)
 
-    def network(self, kind: str = "threshold", depth: int | None = None, *, atoms: Iterable[str] = (), spare: int = 0) -> Network:
-        """A recurrent network that computes `step`. To learn new clauses, give "cilp" more `atoms` and `spare` units."""
+    def network(
+        self, kind: str = "threshold", depth: int | None = None, *, atoms: Iterable[str] = (), spare: int = 0
+    ) -> Network:
+        """A recurrent network that computes `step`. To learn clauses, give "cilp" more `atoms` and `spare` units."""
         one_of("kind", kind, ("threshold", "cilp"))
         if not isinstance(spare, int) or spare < 0:
             raise LogicError(f"spare is a number of hidden units, not {spare!r}.")

@@ -128,11 +128,14 @@ def parse_program(text: str) -> list[Clause]:
         for variable in variables_in(*clause.atoms):
             if variable not in safe:
                 raise parse_error(
-                    f"The clause is unsafe: nothing says what {variable.name} ranges over. Use it in a positive literal.", place
+                    f"The clause is unsafe: nothing bounds {variable.name}. Use it in a positive literal.",
+                    place,
                 )
         for name, *arguments in clause.atoms:
             if arities.setdefault(name, len(arguments)) != len(arguments):
-                raise parse_error(f"{name} has {len(arguments)} argument(s) here, but {arities[name]} before. Make them agree.", place)
+                raise parse_error(
+                    f"{name} has {len(arguments)} argument(s) here, but {arities[name]} before. Make them agree.", place
+                )
         clauses.append(clause)
     return clauses
 
@@ -140,5 +143,7 @@ def parse_program(text: str) -> list[Clause]:
 def parse_atom(text: str) -> Term:
     atom, _ = _parse(checked_text(text), "atom")
     if isinstance(atom, Variable) or variables_in(atom):
-        raise parse_error("An atom of an interpretation has no variables. Start names with a small letter.", Place(text, 0))
+        raise parse_error(
+            "An atom of an interpretation has no variables. Start names with a small letter.", Place(text, 0)
+        )
     return atom

@@ -61,7 +61,9 @@ class Derivation:
             variables = [terms[variable] for variable in local]
             formula = logic.Exists(*([variables] if local else [_name("once"), [0]]), formula, where=logic.And(*guards))
         names = [leaf.name for leaf in free_leaves(formula)]
-        self.order = [[name for name in names if name and name.startswith("argument ")].index(axis.name) for axis in self.axes]
+        self.order = [
+            [name for name in names if name and name.startswith("argument ")].index(axis.name) for axis in self.axes
+        ]
         self.compiled = compile_logic(formula, tnorm=tnorm, exists=Max())
 
     def __call__(self, tables: Mapping[str, Tensor], like: Tensor) -> Tensor:
@@ -70,5 +72,3 @@ class Derivation:
         truths = self.compiled(**tables, **axes)
         truths = truths if truths.dim() == like.dim() else truths[None]
         return torch.broadcast_to(truths.permute(0, *[1 + dim for dim in self.order]).to(like), like.shape)
-
-

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from logicc.tnorms.numerics import LOG_ZERO, Dims, leading
+from logicc.tnorms.numerics import LOG_ZERO, Dims, can_peek, leading, least
 from logicc.tnorms.operators import OfSum, Operator, Reducer, duals
+
+_FEW, _LARGEST_LOG = 16, 600
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,10 @@ class _Chance:
         zero, one = (LOG_ZERO, 0.0) if self.in_logs else (0.0, 1.0)
         if mask is not None:
             truths, falsities = torch.where(mask, truths, zero), torch.where(mask, falsities, one)
+        if self.in_logs and self.cap <= _FEW and can_peek(truths) and truths.numel():
+            found = self.by_odds(leading(truths, dims), leading(falsities, dims))
+            if found is not None:
+                return found
         cases = torch.stack([leading(falsities, dims), leading(truths, dims)])
         shape = cases.shape[2:]
         parts = cases.reshape(2, cases.shape[1], shape.numel())  # (count, part, rest)
@@ -38,10 +46,30 @@ class _Chance:
                 nothing[0] = one
                 parts = torch.cat([parts, nothing], 1)
             if parts.shape[1] > 1:
-                parts = self.convolve(*parts.chunk(2, 1), zero)
+                first, second = parts.chunk(2, 1)
+                parts = self.convolve(first, second, zero)
         wanted = [parts[counts.start : counts.stop, 0] for counts in self.counts]
         total = self.add(pad(torch.cat(wanted), (0, 0, 0, 1), value=zero), 0).reshape(shape)
         return total.clamp(min=LOG_ZERO) if self.in_logs else total
+
+    def by_odds(self, log_truths: Tensor, log_falsities: Tensor) -> Tensor | None:
+        """k running sums of products of the odds, if float64 can hold those products."""
+        log_odds = (log_truths - log_falsities).double()
+        if self.cap * (log_odds.max().item() + math.log(len(log_odds))) > _LARGEST_LOG:
+            return None
+        odds, none_yet = log_odds.exp(), log_falsities.double().cumsum(0)
+        last, ways = odds, [torch.ones_like(odds[0])]  # the ways in which case i is the j-th success
+        for _ in range(self.cap - 1):
+            running = last.cumsum(0)
+            ways.append(running[-1])
+            last = torch.cat([torch.zeros_like(odds[:1]), odds[1:] * running[:-1]])
+        wanted = [count for counts in self.counts for count in counts]
+        parts = [sum(ways[count] for count in wanted if count < self.cap)] if min(wanted) < self.cap else []
+        scale = none_yet[-1]
+        if self.cap in wanted:
+            parts, scale = [*[part * scale.exp() for part in parts], (last * none_yet.exp()).sum(0)], 0 * scale
+        total: Any = sum(parts)
+        return (total.log() + scale).to(log_truths.dtype) if least(total) > 1e-30 else None
 
     def convolve(self, a: Tensor, b: Tensor, zero: float) -> Tensor:
         size = len(a)

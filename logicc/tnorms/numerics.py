@@ -155,8 +155,8 @@ def log_power_mean(logs: Tensor, dims: Dims, weights: Tensor | None, p: float) -
 
 
 def ratio(a: Tensor, b: Tensor) -> Tensor:
-    """The product's residuum, where a is not tiny."""
-    return torch.nn.functional.hardtanh(b / a, -1.0, 1.0)
+    """The product's residuum, where a or b is not tiny."""
+    return torch.nn.functional.hardtanh(b / torch.threshold(a, TINY, TINY), -1.0, 1.0)
 
 
 def log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
@@ -169,7 +169,7 @@ def ratio_loss(log_a: Tensor, log_b: Tensor) -> Tensor:
 
 def best_ratio(a: Tensor, b: Tensor, log_b: Tensor, log_result: Tensor) -> Tensor:
     trusted = (a > TINY) & ((b > TINY) | is_log_zero(log_b))
-    return torch.where(trusted, ratio(a.clamp(min=TINY), b), log_result.exp())
+    return torch.where(trusted, ratio(a, b), log_result.exp())
 
 
 def log_excess(log_a: Tensor, log_not_a: Tensor, log_b: Tensor, log_not_b: Tensor) -> Tensor:

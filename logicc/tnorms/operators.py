@@ -27,6 +27,7 @@ class Reducer:
     regroups: bool = True  # may be applied to parts, and then to their results
     masks: bool = False  # leaves cases out by itself, where padding with the identity would not do
     weighs: bool = False  # a mean: its parts count by their sizes
+    merger: Reducer | None = None  # for the results of parts, if not itself
     locate: Callable[..., Tensor] | None = None  # its result is one of the entries: argmin or argmax
     repeated: Callable[[Tensor, Any], Tensor] | None = None  # its result with each case taken n times
 

@@ -48,7 +48,8 @@ class ThresholdUnits(Connectives):
         one_of("mode", mode, ("soft", "hard"))
         if not isinstance(alpha, numbers.Real) or not 0 < alpha < math.inf:
             raise LogicError(f"alpha must be a positive number, not {alpha!r}.")
-        self.mode, self.alpha = mode, float(alpha)
+        self.mode: str = mode
+        self.alpha: float = float(alpha)
 
     def _fire(self, margin: Tensor) -> Tensor:
         return torch.sigmoid(self.alpha * margin) if self.mode == "soft" else (margin >= 0) + 0 * margin

@@ -1,0 +1,67 @@
+"""A quick form of each example, and every Python block in the docs."""
+
+import ast
+import re
+import runpy
+from importlib import import_module
+from pathlib import Path
+
+import matplotlib
+import pytest
+
+matplotlib.use("agg")
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "is_good"),
+    [
+        ("digit_addition", {"epochs": 6}, lambda accuracy: accuracy > 0.88),
+        ("long_addition", {"epochs": 5}, lambda accuracy: accuracy > 0.9),
+        ("label_spreading", {"steps": 150, "many": 600}, lambda runs: all(s > 0.92 and right > 0.97 for s, right in runs)),
+        ("smokers", {"steps": 200}, lambda answers: answers[1] > 0.8 > 0.2 > answers[2]),
+        ("clustering", {"steps": 400}, lambda score: score > 0.9),
+        ("monotone_regression", {}, lambda runs: runs[1][0] < 0.05 and runs[0][0] > 0.2),
+        ("hierarchy", {"steps": 300}, lambda runs: runs["plain, decoded"][0] == 0 < runs["plain"][0]),
+        ("tag_sequences", {"steps": 30}, lambda agreement: agreement == 1),
+        ("fruit_concepts", {}, lambda runs: runs["NeuralTensor"][0] < 0.5 < min(runs["Convex"])),
+        ("core_method", {}, lambda model: model == ["e(0)", "o(s(0))", "e(s(s(0)))"]),
+        ("learn_edges", {"steps": 150}, lambda accuracy: accuracy > 0.95),
+        pytest.param("bert_ner", {}, lambda counts: counts[0] > 0 == counts[1], marks=pytest.mark.integration),
+        pytest.param("text_pairs", {}, lambda run: run[0] > 0 and run[1][0].any(), marks=pytest.mark.integration),
+    ],
+)
+def test_example(name, options, is_good):
+    result = import_module(name).main(**options)
+    assert is_good(result), result
+
+
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, id=p.name, marks=[pytest.mark.integration] * (p.name == "recipes.md")) for p in PAGES]
+)
+def test_docs(page, tmp_path):
+    text = page.read_text(encoding="utf-8")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), encoding="utf-8")
+    runpy.run_path(str(script))
+
+
+def test_imports_point_one_way():
+    layers = ["errors", "budgets", "plotting", "logic", "grounding", "tnorms", "compiler", "exact", "losses"]
+    layers += ["compilers", "api", "grounded", "concepts", "programs", "__init__"]
+    for path in (ROOT / "logicc").rglob("*.py"):
+        own = path.relative_to(ROOT / "logicc").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    package, *inner = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                    assert (own, package) != ("logic", "torch"), path
+                    assert package != "logicc" or layers.index(inner[0]) <= layers.index(own), (path, inner)
