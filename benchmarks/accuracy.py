@@ -43,4 +43,6 @@ if __name__ == "__main__":
     for name, options in BACK_ENDS.items():
         digits = [run(addition, options, seed=seed) for seed in range(3)]
         broken, right = run(hierarchy, options)["with the loss"]
-        print(f"| {name} | {statistics.mean(digits):.1%} ({min(digits):.1%}) | {broken:.1%} | {right:.1%} |", flush=True)
+        print(
+            f"| {name} | {statistics.mean(digits):.1%} ({min(digits):.1%}) | {broken:.1%} | {right:.1%} |", flush=True
+        )

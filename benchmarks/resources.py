@@ -56,7 +56,9 @@ def compiling(size):
     lc().logic_to_loss("Digit(a, 0)", symbols)(**inputs)
     result = f"{seconds(lambda: lc().logic_to_loss(text, symbols), 20) * 1e3:.1f} ms"
     if size == "10":
-        result += f", {seconds(lambda: lc().logic_to_loss(text, symbols)(**inputs), 20) * 1e3:.1f} ms with the first call"
+        result += (
+            f", {seconds(lambda: lc().logic_to_loss(text, symbols)(**inputs), 20) * 1e3:.1f} ms with the first call"
+        )
     return result
 
 
@@ -78,8 +80,14 @@ def operations(step):
 @check("100", "10000")
 def clauses(count):
     chance = random.Random(0)
-    lines = ([f"{chance.choice(['', '~'])}y{v}" for v in chance.sample(range(500), chance.randint(2, 5))] for _ in range(int(count)))
-    text, labels = "\n".join(map(" | ".join, lines)), lc().Predicate(activation="sigmoid", classes=[f"y{i}" for i in range(500)])
+    lines = (
+        [f"{chance.choice(['', '~'])}y{v}" for v in chance.sample(range(500), chance.randint(2, 5))]
+        for _ in range(int(count))
+    )
+    text, labels = (
+        "\n".join(map(" | ".join, lines)),
+        lc().Predicate(activation="sigmoid", classes=[f"y{i}" for i in range(500)]),
+    )
     logits, start = torch.randn(64, 500, requires_grad=True), time.perf_counter()
     (rules := lc().logic_to_loss(text, labels))(logits)
     return f"{time.perf_counter() - start:.2f} s from text to the first loss, {operations(lambda: rules(logits))} operations a step"

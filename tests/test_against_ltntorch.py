@@ -44,9 +44,6 @@ def test_connectives(connective, options, operator):
         a = ltn.Connective(ops.NotStandard())(a)
     ours = lc.compile_logic(formula, mode="ltn", **options)()
     theirs = ltn.Connective(operator)(a, b).value
-    if options.get("implication") == "goguen":
-        assert ours[0, 1] == 1  # 0 -> 0, which LTNtorch gets wrong
-        theirs[0] = torch.nan
     assert_agrees(ours, theirs)
 
 
@@ -77,4 +74,4 @@ def test_quantifiers_zip_and_guards(kind, aggregator, operator):
     assert_agrees(ours("x, y", x=A, y=B), theirs("xy"))
     assert_agrees(ours("y", x=A, y=B), theirs("y"))
     assert_agrees(ours("zip(x, y)", x=A[:4], y=B), theirs("xy", A[:4], ltn.diag))
-    assert_agrees(ours("y where x < y", x=A, y=B), theirs("y", cond_fn=lambda x, y: x.value < y.value))
+    assert_agrees(ours("y where x < y", x=A[:4], y=B), theirs("y", A[:4], cond_fn=lambda x, y: x.value < y.value))

@@ -24,7 +24,11 @@ def _scratch_folder(tmp_path, monkeypatch):
     [
         ("digit_addition", {"epochs": 6}, lambda accuracy: accuracy > 0.88),
         ("long_addition", {"epochs": 5}, lambda accuracy: accuracy > 0.9),
-        ("label_spreading", {"steps": 150, "many": 600}, lambda runs: all(s > 0.92 and right > 0.97 for s, right in runs)),
+        (
+            "label_spreading",
+            {"steps": 150, "many": 600},
+            lambda runs: all(s > 0.92 and right > 0.97 for s, right in runs),
+        ),
         ("smokers", {"steps": 200}, lambda answers: answers[1] > 0.8 > 0.2 > answers[2]),
         ("clustering", {"steps": 400}, lambda score: score > 0.9),
         ("monotone_regression", {}, lambda runs: runs[1][0] < 0.05 and runs[0][0] > 0.2),

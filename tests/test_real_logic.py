@@ -253,6 +253,24 @@ def test_tiles_keep_value_and_gradient_under_the_budget(options, limits):
     assert math.prod(int(size) for size in largest.split(",") if size.strip()) <= 2000
 
 
+def test_tiles_have_second_derivatives_and_find_hidden_parameters(limits):
+    class Learned(lc.TNorm):
+        power = nn.Parameter(torch.tensor(1.5))
+
+        def conjunction(self, values):
+            return values.prod(0)
+
+        def disjunction(self, values):
+            return 1 - ((1 - values) ** self.power).prod(0)
+
+    table = (torch.rand(12, 12, dtype=torch.float64) * 0.3 + 0.7).requires_grad_()
+    expected = torch.autograd.grad(compile_logic(TRANSITIVE, tnorm=Learned())(R=table).log(), Learned.power)
+    limits.memory = 1100
+    close(torch.autograd.grad(compile_logic(TRANSITIVE, tnorm=Learned())(R=table).log(), Learned.power), expected)
+    rule = logic_to_loss(TRANSITIVE, tnorm="s-product")
+    assert torch.autograd.gradgradcheck(lambda table: rule(R=table), table, fast_mode=True)
+
+
 class Pairs(nn.Module):
     def __init__(self, normalised=False):
         super().__init__()

@@ -240,7 +240,9 @@ class Cases(Leaves):
         others = t.in_order(job.axes - {axis})
         own = axis in job.over
         bodies = self.partials(tile, others) if own else (t.Closed((window, *others), self.reduced(tile)),)
-        tiles = t.Tiles(start, length, axis.size, step, bodies, self.invariants(job, axis, moved), differentiable)
+        tiles = t.Tiles(
+            start, length, axis.size, step, bodies, self.invariants(job, axis, moved), differentiable, bool(moved)
+        )
         joined = [t.whole(operator.getitem, tiles, i) for i in range(len(bodies))]
         return self.merged(job, joined, others) if own else t.select(joined[0], (axis, *others))
 

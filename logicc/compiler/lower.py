@@ -14,11 +14,12 @@ from logicc.compiler.banks import Row, members
 from logicc.compiler.checks import Checks
 from logicc.compiler.layout import Ref
 from logicc.compiler.nodes import Node, building, grouped, walk
-from logicc.compiler.plan import TRACE, Block, Branching, Fallback, Op, Tiling
+from logicc.compiler.plan import TRACE, Block, Branching, Fallback, Op
 from logicc.compiler.reductions import Reductions, is_double_sum, is_plain_sum
 from logicc.compiler.scope import Unbound
 from logicc.compiler.signature import Mode
 from logicc.compiler.tensors import Const
+from logicc.compiler.tiling import Tiling
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
 
@@ -247,7 +248,7 @@ class Lowering(Reductions):
                 )
         assert isinstance(node, t.Tiles)
         bodies = [self.op(body) for body in node.bodies]
-        tiling = Tiling(self.op(node.start), self.op(node.length), bodies, node.differentiable)
+        tiling = Tiling(self.op(node.start), self.op(node.length), bodies, node.differentiable, node.calls)
         return self.emit(tiling, *map(self.op, (node.total, node.step, *node.shared)))
 
     def called(self, node: t.Call) -> Op:

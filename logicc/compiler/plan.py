@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
-import torch
-from torch.utils.checkpoint import checkpoint
-
 Frame = dict[int, Any]
 TRACE = -1  # the key of a frame's observer, which `explain` sets
-_numbers = itertools.count(-2, -1)  # a call's inputs have the numbers from 0 up
+CALLED = -2  # present once a block has called a model, or done anything else that cannot be repeated
+_numbers = itertools.count(-3, -1)  # a call's inputs have the numbers from 0 up
 
 
 class Op:
@@ -113,6 +111,7 @@ class _Once:
     def __call__(self, frame: Frame) -> Any:
         if self.result in frame:
             return frame[self.result]
+        frame[CALLED] = True
         return self.function(*[frame[i] for i in self.inputs])
 
 
@@ -157,34 +156,5 @@ class Fallback(Control):
             if not blocks:
                 blocks.append(Block([self.build()], live))
             return blocks[0].run(frame)[0]
-
-        return run
-
-
-class Tiling(Control):
-    """Runs `bodies` for each window of an axis, and again in the backward pass instead of storing them."""
-
-    name = "tiles"
-
-    def __init__(self, start: Op, length: Op, bodies: Sequence[Op], differentiable: bool) -> None:
-        self.start, self.length, self.bodies, self.differentiable = start, length, bodies, differentiable
-
-    def placed(self, op: Op, live: frozenset[Op]) -> Callable[[Frame], Any]:
-        block = Block(self.bodies, live)
-
-        def run(frame: Frame) -> list[torch.Tensor]:
-            total, step = frame[op.inputs[0].number], frame[op.inputs[1].number]
-            shared = dict(frame)
-
-            def tile(start: int) -> list[torch.Tensor]:
-                return block.run({**shared, self.start.number: start, self.length.number: min(step, total - start)})
-
-            with torch.set_grad_enabled(self.differentiable and torch.is_grad_enabled()):
-                starts = range(0, total, step)
-                if torch.is_grad_enabled():
-                    results = [checkpoint(tile, start, use_reentrant=False) for start in starts]
-                else:
-                    results = [tile(start) for start in starts]
-                return [torch.cat(parts) for parts in zip(*results)]
 
         return run

@@ -375,6 +375,7 @@ class Tiles(Node):
     bodies: tuple[Node, ...]
     shared: tuple[Node, ...]  # computed before the first tile
     differentiable: bool
+    calls: bool  # each tile calls a model
 
     def free_axes(self) -> frozenset[Any]:
         return NO_AXES
