@@ -38,7 +38,7 @@ x, y = lc.Variable("x y")
         (["forall x: P(x) -> a", "∀x. P(x) → a", "∀x (P(x) → a)", "FORALL x:\n P(x) -> a"], ForAll(x, P(x) >> a)),
         (["∀x∃y P(x, y) & a"], ForAll(x, Exists(y, P(x, y))) & a),
         (["exists x in 0..9: P(x)", "exists x in range(10): P(x)", "∃x ∈ 0..9. P(x)"], Exists(x, range(10), P(x))),
-        (["forall x in {0, 2}: P(x)", "forall x in [0, 2]: P(x)"], ForAll(x, {2, 0}, P(x))),
+        (["forall x in {2, 0, 2}: P(x)", "forall x in [0, 2]: P(x)"], ForAll(x, {2, 0}, P(x))),
         (["forall (x, y) in [(1, 2)]: P(x)"], ForAll([x, y], [(1, 2)], P(x))),
         (["forall[p=5] zip(x, y) where x < y: a"], ForAll(lc.Zip(x, y), a, where=x < y, p=5)),
         (["exactly(1, a, b)"], lc.Exactly(1, [a, b])),

@@ -50,6 +50,12 @@ def test_each_rule_has_its_own_batch_and_weight():
         rules(**values, reduction="none")
 
 
+def test_a_result_may_be_changed_in_place():
+    rule = logic_to_loss("false")
+    rule().add_(1)
+    assert rule() == 100
+
+
 def test_lists_and_dicts_are_rule_sets():
     assert list(logic_to_loss(["P", lc.Symbol("Q")]).per_rule(P=P, Q=Q)) == ["rule_1", "rule_2"]
     close(logic_to_loss({"first [3]": "P", "second": "Q"}, tnorm="godel")(P=P, Q=Q), 3 * (1 - P.min()) + 1 - Q.min())

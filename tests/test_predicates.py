@@ -198,6 +198,11 @@ def test_partial():
         rule(Q=q)
 
 
+def test_numbers_cannot_name_other_positions():
+    with pytest.raises(LogicError, match="classes are strings"):
+        Predicate(classes=[1, 2, 3])
+
+
 def test_unused_tensors_are_ignored():
     assert logic_to_loss("P")(P=torch.ones(2), other=torch.ones(7), more={"a": torch.ones(1)}) == 0
 

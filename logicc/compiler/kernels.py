@@ -254,7 +254,10 @@ def comparison(sign: str) -> Callable[..., Tensor]:
     """Crisp. Vectors compare in every component, and differ if any component does."""
 
     def apply(n: int, a: Any, b: Any, site: Site = Site.NOWHERE) -> Tensor:
-        holds = SIGNS[sign](*_paired(n, a, b, site))
+        try:
+            holds = SIGNS[sign](*_paired(n, a, b, site))
+        except OverflowError:
+            raise site.error("This number does not fit in 64 bits. Split it into digits.") from None
         if holds.dim() == n:
             return holds
         return holds.any(_own_dims(n, holds)) if sign == "!=" else holds.all(_own_dims(n, holds))

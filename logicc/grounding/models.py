@@ -62,6 +62,8 @@ class Model(nn.Module):
         self.inputs = 0 if model is None else inputs or max(required, 1)
         self.keywords = frozenset() if required else frozenset(p.name for p in parameters)
         self.own_activation = layers.own_activation(model)
+        if self.own_activation and self.inputs > 1:
+            raise LogicError(f"A {type(model).__name__} takes one input, not {inputs}. Wrap it in a lambda.")
         self.display_name = getattr(model, "__name__", type(model).__name__).strip("<>")
         owned = [part for target in (model, output) if not isinstance(target, nn.Module) for part in referred(target)]
         for position, part in enumerate(owned):
@@ -166,7 +168,10 @@ class Predicate(Model):
         if classes is not None:
             if isinstance(classes, str | set | frozenset | Mapping) or not isinstance(classes, Iterable):
                 raise LogicError('classes is a list of names in the order of the last axis, as in ["cat", "dog"].')
-            self.classes = ClassNames([normal_name(str(name)) for name in classes])
+            names = list(classes)
+            if not all(isinstance(name, str) or name == position for position, name in enumerate(names)):
+                raise LogicError(f"classes are strings, since a number in a formula is a position: not {names}.")
+            self.classes = ClassNames([normal_name(str(name)) for name in names])
             if not self.classes or len(set(self.classes)) < len(self.classes):
                 raise LogicError(f"classes needs one or more different names, not {list(self.classes)}.")
 

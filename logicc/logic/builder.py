@@ -199,7 +199,10 @@ class Builder(Transformer):
 
     def listed(self, parts: list[Any]) -> t.Expr:
         items = parts[1] or []
-        return self.at(parts[0], q.as_domain, list(dict.fromkeys(items)) if parts[0] == "{" else items)
+        if parts[0] == "{":  # as a Python set would be: each value once, and plain values sorted
+            plain = all(isinstance(item, t.Literal) for item in items)
+            items = set(items) if plain else list(dict.fromkeys(items))
+        return self.at(parts[0], q.as_domain, items)
 
     def items(self, parts: list[Any]) -> list[Any]:
         return [self.done(part) for part in parts[::2]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from logicc.errors import LogicError
 
 
 def check_weight(what: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
         raise LogicError(f"{what} must be a finite number of 0 or more, not {value!r}.")
     return float(value)
 
