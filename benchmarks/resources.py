@@ -90,7 +90,10 @@ def clauses(count):
     )
     logits, start = torch.randn(64, 500, requires_grad=True), time.perf_counter()
     (rules := lc().logic_to_loss(text, labels))(logits)
-    return f"{time.perf_counter() - start:.2f} s from text to the first loss, {operations(lambda: rules(logits))} operations a step"
+    return (
+        f"{time.perf_counter() - start:.2f} s from text to the first loss, "
+        + f"{operations(lambda: rules(logits))} operations a step"
+    )
 
 
 @check("cpu", "meta")
@@ -198,7 +201,10 @@ def compiled(name):
     eager()
     first = seconds(fused)
     fused()
-    return f"{seconds(eager, 100) * 1e3:.2f} ms eager, {seconds(fused, 100) * 1e3:.2f} ms compiled, after {first:.0f} s of compiling"
+    return (
+        f"{seconds(eager, 100) * 1e3:.2f} ms eager, {seconds(fused, 100) * 1e3:.2f} ms compiled, "
+        + f"after {first:.0f} s of compiling"
+    )
 
 
 if __name__ == "__main__":

@@ -185,6 +185,17 @@ def test_combined_weights():
             CombinedLoss(losses, weights)
 
 
+def test_weights_can_be_set_but_members_cannot():
+    losses, bindings = members()
+    combined = CombinedLoss(losses)
+    combined(bindings)
+    combined.weights["a"] = 0
+    close(combined(bindings), 1 - Q.min())
+    for table, name, value in ((combined.weights, "c", 1), (combined.losses, "a", losses["b"])):
+        with pytest.raises(LogicError, match="Only the weights"):
+            table[name] = value
+
+
 def train(combined, bindings, steps):
     optimiser = torch.optim.SGD(combined.trainable_parameters, lr=0.1)
     for _ in range(steps):

@@ -162,3 +162,24 @@ def test_nan_logits_are_not_hidden():
     for formula in ("P | Q", "P -> Q", "~P & Q"):
         loss = lc.logic_to_loss(formula, {"P": LOGIT, "Q": LOGIT})
         assert loss(P=torch.tensor([math.nan]), Q=torch.zeros(1)).isnan()
+
+
+@pytest.mark.parametrize("mode", ["tnorm", "semantic"])
+@pytest.mark.parametrize("formula", ["P(0)", "P(1) -> P(0)", "P(0) | P(0) & P(1)"])
+def test_the_smallest_probabilities_have_finite_gradients(formula, mode):
+    logits = torch.stack([-torch.arange(60.0, 110), torch.zeros(50)], 1).requires_grad_()
+    lc.logic_to_loss(formula, mode=mode)(P=logits.softmax(-1)).backward()
+    assert logits.grad.isfinite().all() and logits.grad[0].tolist() == pytest.approx([-1, 1])
+
+
+def test_a_zero_divisor_that_the_rule_excuses():
+    y = torch.tensor([3.0, 4.0], requires_grad=True)
+    lc.logic_to_loss("z != 0 -> y / z <= 1")(y=y, z=torch.tensor([0, 2])).backward()
+    assert y.grad.tolist() == [0, 0.5]
+
+
+@pytest.mark.parametrize("formula", ["at_most(2, P, Q)", "P != Q"])
+def test_a_constant_loss_allows_backward(formula):
+    p = torch.rand(2, requires_grad=True)
+    lc.logic_to_loss(formula)(P=p, Q=torch.rand(2)).backward()
+    assert p.grad.tolist() == [0, 0]

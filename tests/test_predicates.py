@@ -240,3 +240,10 @@ TAGS = {"Tag": Predicate(activation="softmax", classes=["O", "B", "I"])}
 def test_errors_name_the_cause(formula, symbols, bindings, message):
     with pytest.raises(LogicError, match=message):
         logic_to_loss(formula, symbols)(**bindings)
+
+
+def test_a_bare_classifier_is_not_compared_with_a_label():
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.Softmax(-1)), torch.randn(2, 3)
+    with pytest.raises(LogicError, match=r'Predicate\(D, activation="softmax"\)'):
+        logic_to_loss("D(a) + D(b) == s", {"D": net})(a=x, b=x, s=torch.tensor([1, 2]))
+    close(logic_to_loss("D(a) == s", {"D": net})(a=x, s=torch.zeros(2, 4)), torch.tensor(2.0))

@@ -233,3 +233,9 @@ def test_named_constants_and_results_in_formulas():
     layer = Program("likes(ann, tea). happy(X) :- likes(X, Y), served(Y).").layer(constants=["bob", "ann", "tea"])
     derived = layer(served=torch.tensor([0, 0, 0.7]))
     close(lc.compile_logic("happy(1) & ~happy(0)")(**derived), torch.tensor(0.7))
+
+
+@pytest.mark.parametrize("edge", [[[0.0, 0], [0, 0]], [[1, 0.5], [0, 1]]])
+def test_a_tie_goes_to_the_first_clause(edge):
+    edge = torch.tensor(edge, requires_grad=True)
+    assert torch.autograd.grad(Program(PATHS).layer()(edge=edge)["path"][0, 1], edge)[0].tolist() == [[0, 1], [0, 0]]

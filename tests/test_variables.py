@@ -147,3 +147,31 @@ def test_a_sample_runs_the_model_on_the_sample_alone():
         "R": lambda a, b: rows.append(len(a)) or a * b, "P": lambda c: rows.append(len(c)) or c,
     })  # fmt: skip
     assert rule(D=torch.rand(100_000)).isfinite() and rows == [50, 50]
+
+
+def test_cases_that_are_left_out_never_reach_a_gradient():
+    def gradient(text, values, options=None, **bindings):
+        values = torch.tensor(values, requires_grad=True)
+        return torch.autograd.grad(logic_to_loss(text, **options or {})(y=values, **bindings), values)[0].tolist()
+
+    mask = torch.tensor([[True, False]])
+    assert gradient("forall t where M(t): y[t] ** 0.5 <= 1", [[4.0, 0.0]], M=mask) == [[0.25, 0]]
+    assert gradient("exists t where M(t): y(t)", [[0.0, 0.0]], {"tnorm": "godel"}, M=mask) == [[-1, 0]]
+    net, x, z = nn.Linear(1, 1), torch.tensor([[1.0], [3.0], [math.nan]]), torch.tensor([[1.0], [math.nan], [math.nan]])
+    rule = logic_to_loss("forall zip(x, z) where z == z: sq(f(x), z) <= 0", {"f": net, "sq": lambda a, b: (a - b) ** 2})
+    close(*[torch.autograd.grad(loss, net.weight) for loss in (rule(x=x, z=z), (net(x[0]) - 1).square())])
+    assert rule(x=x, z=z.nan_to_num()).isnan()
+
+
+def test_a_mask_is_not_a_domain():
+    with pytest.raises(LogicError, match="is a mask"):
+        logic_to_loss("forall i in D: P(i)")(D=torch.tensor([True, False]), P=torch.rand(2))
+
+
+def test_class_terms_over_edges():
+    logits, edges = torch.randn(6, 4), torch.randint(6, (9, 2))
+    rule = compile_logic("forall (u, v) in E: Col(u) != Col(v)", {"Col": Predicate(activation="softmax")})
+    u, v = logits.softmax(-1)[edges.T]
+    close(
+        rule(Col=logits, E=edges), (1 - (1 - u[:, :, None] * v[:, None] * (1 - torch.eye(4))).flatten(1).prod(1)).prod()
+    )

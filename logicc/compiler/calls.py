@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from logicc.budgets import limits
@@ -16,7 +17,7 @@ from logicc.compiler.kernels import check_classes
 from logicc.compiler.nodes import Site
 from logicc.grounding import layers
 from logicc.grounding.models import Model
-from logicc.tnorms.numerics import is_traced
+from logicc.tnorms.numerics import can_peek, is_traced
 
 # A layout is one of these, or (container type, keys, layouts) for a dict or tuple of inputs.
 ROWS, VALUE = "rows", "value"
@@ -40,13 +41,31 @@ def leaf_kinds(layout: Any) -> Iterator[str]:
         yield from [part] if isinstance(part, str) else leaf_kinds(part)
 
 
+def run_guarded(model: Model, *inputs: Any) -> Any:
+    """NaN in a row that a guard leaves out would still reach the weights' gradients, as 0 times NaN.
+
+    So if there is any, the model runs again with a good row in its place, and the NaN is put back after.
+    """
+    result = model.run(*inputs)
+    if not (isinstance(result, Tensor) and result.requires_grad and result.dim() and can_peek(result)):
+        return result
+    if not math.isnan(result.data.sum().item()):
+        return result
+    bad = result.isnan().reshape(len(result), -1).any(1)
+    if bad.all() or not bad.any():
+        return result.detach().requires_grad_() if bad.any() else result
+    rows = torch.where(bad, (~bad).nonzero()[0], torch.arange(len(bad)))
+    clean = model.run(*tree_map_only(Tensor, lambda part: part[rows], inputs))
+    return torch.where(bad.view(-1, *(1,) * (result.dim() - 1)), result.detach(), clean)
+
+
 def _flat(leaf: Tensor, sizes: tuple[int, ...], rows: int) -> Tensor:
     own = leaf.shape[len(sizes) :]
     leaf = leaf.expand(sizes + own)
     return leaf.contiguous() if len(sizes) == 1 else leaf.reshape((rows, *own))
 
 
-def call(model: Model, layout: Any, sizes: tuple[int, ...], *leaves: Any) -> Any:
+def call(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], *leaves: Any) -> Any:
     """Each tensor among `leaves` has one dimension for each of `sizes`, or 1 in its place."""
     if len(sizes) > 1:
         rows, width = math.prod(sizes), 0
@@ -55,20 +74,20 @@ def call(model: Model, layout: Any, sizes: tuple[int, ...], *leaves: Any) -> Any
         if rows * width > limits.model_inputs and not is_traced() and model.may_split():
             step = max(1, sizes[0] * limits.model_inputs // (_PIECES_PER_BUDGET * rows * width))
             starts = range(0, sizes[0], step)
-            piece = partial(_piece, model, layout, sizes, leaves)
+            piece = partial(_piece, run, model, layout, sizes, leaves)
             return Pieces(checkpoint(piece, i, min(step, sizes[0] - i), use_reentrant=False) for i in starts)
-    return _run(model, layout, sizes, leaves)
+    return _run(run, model, layout, sizes, leaves)
 
 
-def _run(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any) -> Any:
+def _run(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any) -> Any:
     rows = math.prod(sizes)
     flat = [_flat(leaf, sizes, rows) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-    return model.run(*(flat if layout is None else _assemble(layout, iter(flat))))
+    return run(model, *(flat if layout is None else _assemble(layout, iter(flat))))
 
 
-def _piece(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, start: int, length: int) -> Any:
+def _piece(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, start: int, length: int) -> Any:
     cut = [leaf[start : start + length] if isinstance(leaf, Tensor) and len(leaf) > 1 else leaf for leaf in leaves]
-    return _run(model, layout, (length, *sizes[1:]), cut)
+    return _run(run, model, layout, (length, *sizes[1:]), cut)
 
 
 def _tensor(reader: Model, result: Any, site: Site) -> Tensor:

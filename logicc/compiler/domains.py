@@ -6,10 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from logicc.compiler import kernels
 from logicc.compiler import tensors as t
 from logicc.compiler.nodes import Node, axes_of
 from logicc.compiler.scope import LengthMismatch, Term
+from logicc.compiler.signature import TensorEntry
 from logicc.compiler.tensors import Axis, Const, const
 from logicc.compiler.terms import Pending, Terms
 from logicc.logic.quantifiers import Binder, Quantified
@@ -32,7 +35,7 @@ class Domains(Terms):
         elif domain.kind == "name" and domain.label in self.variables:
             return (*self.over_term(domain, binder), False)
         if domain.kind == "name":
-            return self.over_entry(domain, binder, classes)
+            return self.over_entry(domain, binder, quantifier)
         if domain.kind == "range":
             start, stop = [self.whole_number(part) for part in domain.children]
             return (*self.over_range(start, stop, domain.label, binder), True)
@@ -92,7 +95,7 @@ class Domains(Terms):
             )
         return axes[0], terms
 
-    def over_entry(self, domain: Expr, binder: Binder, classes: list[Any]) -> tuple[Axis, list[Term], bool]:
+    def over_entry(self, domain: Expr, binder: Binder, quantifier: Quantified) -> tuple[Axis, list[Term], bool]:
         entry = self.required(domain.label, domain, "a domain")
         is_listed = entry[0] != "variable"
         while entry[0] in ("variable", "constant"):
@@ -106,6 +109,11 @@ class Domains(Terms):
             rows = [self.rows(domain.label, part, domain, lambda source: None) for part in entry[3]]
             columns = self.columns([row.bundle[2] if row.bundle else row for row in rows], binder)
             return axis, [self.listed(column, axis, binder) for column in columns], True
+        known = TensorEntry.of(entry)
+        if known and known.dtype == torch.bool and self.is_index(binder.variables[0].name, quantifier):
+            raise self.site(domain).error(
+                f"{domain} is a mask, not a list of indices. Write `forall i where {domain}(i)`."
+            )
         row = self.individuals(domain.label, entry, domain, self.new_axis)
         assert row.axis is not None
         self.usage.domains.update(

@@ -8,7 +8,7 @@ from logicc.compiler import kernels
 from logicc.compiler import tensors as t
 from logicc.compiler.banks import Banks, members
 from logicc.compiler.layout import Ref, packed, permuted
-from logicc.compiler.nodes import Node, Site
+from logicc.compiler.nodes import Node, Site, axes_of
 from logicc.compiler.tensors import Axis, Const, Select, const
 
 _WASTED_ROWS = 4  # a source serves as a bank, without a gather, while it has at most this many rows per use
@@ -21,6 +21,12 @@ def view_axis(index: Node) -> Axis | None:
 
 class Indexing(Banks):
     def selected(self, node: Select) -> Ref:
+        first, last = node.indices[:-1], node.indices[-1] if node.indices else None
+        if last and last.fixed and last.axes and not view_axis(last) and not last.axes & axes_of(first):
+            rows = t.select(node.source, first, node.site)
+            if not all(index.fixed for index in first):  # whole rows and then columns beat single entries
+                axes = t.in_order(rows.axes)
+                node = Select(t.Closed(axes, rows), (*axes, last), node.site)
         op, site = self.value(node.source).op, node.site or Site.NOWHERE
         views: dict[int, Axis] = {}
         for dim, index in enumerate(node.indices):

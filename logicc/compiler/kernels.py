@@ -59,7 +59,7 @@ def dimension(tensor: Tensor, dim: int, site: Site) -> int:
     if dim >= tensor.dim():
         raise site.error(
             f"There are too many indices for data of shape {tuple(tensor.shape)}. A term speaks of one "
-            "individual, so x[0] is its first feature, and the rows of x take no index."
+            "row, so [0] picks its first feature. To index a whole tensor, put it in `predicates` or in a Constant."
         )
     return tensor.shape[dim]
 
@@ -229,11 +229,18 @@ def _paired(n: int, a: Any, b: Any, site: Site) -> tuple[Any, Any]:
     return a, b
 
 
+def _divided(a: Any, b: Any) -> Tensor:
+    """A zero divisor passes no gradient, so that `z != 0 -> y / z <= 1` does not give NaN."""
+    if not isinstance(b, Tensor):
+        return a / b
+    return torch.where(b == 0, (a / b).detach(), a / torch.where(b == 0, 1, b))
+
+
 @cache
 def arithmetic(sign: str) -> Callable[..., Tensor]:
     def apply(n: int, a: Any, b: Any, site: Site = Site.NOWHERE) -> Tensor:
         try:
-            return SIGNS[sign](*_paired(n, a, b, site))
+            return (_divided if sign == "/" else SIGNS[sign])(*_paired(n, a, b, site))
         except (RuntimeError, OverflowError) as error:
             raise site.error(f"Cannot compute {sign}: {error}. Leave such cases out with `where`.") from None
 

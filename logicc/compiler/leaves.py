@@ -110,7 +110,8 @@ class Leaves(Negation):
             return t.Checked(term.function, (index, *term.operands[1:]), term.site)
         if isinstance(term, t.Calc):
             operands = [self.masked(operand, mask, trained) for operand in term.operands]
-            if term.function.__name__ in ("/", "//", "%", "**") and not isinstance(operands[1], t.Const):
+            sign = term.function.__name__
+            if sign in ("/", "//", "%") and not isinstance(operands[1], t.Const) or sign == "**":
                 operands = [o if isinstance(o, t.Const) else self.kept(o, mask, 1) for o in operands]
             return type(term)(term.function, tuple(operands), term.site)
         if isinstance(term, t.Select):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -32,8 +32,15 @@ _NUMBERS = (Const, t.Size)
 class Plan:
     """Computes `outputs` from a call's inputs. Nodes in `given` are taken from those inputs as they are."""
 
-    def __init__(self, outputs: Sequence[Node], mode: Mode, table: Any, given: Sequence[Node] | None = None) -> None:
-        self.lowering = lowering = Lowering(mode, table, caches=given is None and not mode.traced)
+    def __init__(
+        self,
+        outputs: Sequence[Node],
+        mode: Mode,
+        table: Any,
+        given: Sequence[Node] | None = None,
+        guarded: Collection[Node] = (),
+    ) -> None:
+        self.lowering = lowering = Lowering(mode, table, given is None and not mode.traced, guarded)
         for slot, node in enumerate(given or ()):
             lowering.values[node] = lowering.value(t.Input(slot))
         lowering.ensure(outputs)
@@ -90,9 +97,10 @@ def _missing(name: str) -> None:
 
 
 class Lowering(Reductions):
-    def __init__(self, mode: Mode, table: Any, caches: bool) -> None:
+    def __init__(self, mode: Mode, table: Any, caches: bool, guarded: Collection[Node]) -> None:
         super().__init__(mode)
         self.nodes, self.caches = table, caches
+        self.guarded = guarded  # the models that some guard reads only part of
         self.checks = Op()
 
     def is_cached(self, node: Node) -> bool:
@@ -255,11 +263,12 @@ class Lowering(Reductions):
         refs = [self.value(leaf) for leaf in node.leaves]
         kinds = list(calls.leaf_kinds(node.layout))
         model, dims = self.op(node.model), node.dims
+        run = calls.run_guarded if node.model in self.guarded and not self.mode.traced else Model.run
         if len(dims) == 1 and node.layout[2] == (calls.ROWS,) * len(refs) and all(ref.axes for ref in refs):
-            return self.emit(Model.run, model, *[ref.op for ref in refs], once=True)
+            return self.emit(run, model, *[ref.op for ref in refs], once=True)
         leaves = [ref.op if kind == calls.VALUE else self.aligned(ref, dims, True) for ref, kind in zip(refs, kinds)]
         layout = None if list(node.layout[2]) == kinds else node.layout
-        return self.emit(calls.call, model, layout, self.sizes(node), *leaves, once=True)
+        return self.emit(calls.call, run, model, layout, self.sizes(node), *leaves, once=True)
 
     def sizes(self, call: t.Call) -> Op:
         return self.emit(kernels.together, *[self.op(axis.size) for axis in call.dims])

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from logicc.compiler import kernels
@@ -105,7 +106,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
         if counts and not (mode.traced or lenient or shares):
             key = t.Size(fits, (t.Context("device"), *counts), None)
             root = t.Choose(key, lambda all_fit: dense if all_fit else checked(first.variant(tiles=True)), frozenset())
-        plan = Plan([root], mode, table)
+        plan = Plan([root], mode, table, guarded=facts.usage.guarded_models)
         plan.notes, plan.goals = facts.notes, goals
         return plan
 
@@ -120,6 +121,17 @@ def _uncertain_counts(peaks: set[Any]) -> list[Node]:
         if not is_data and not (isinstance(count, t.Const) and count.value <= _SURELY_FITS):
             counts.append(count)
     return sorted(set(counts), key=lambda count: count.serial)
+
+
+def connected(loss: Tensor, inputs: Inputs) -> Tensor:
+    """A loss that is constant, as that of a rule which always holds, still allows backward()."""
+    if loss.requires_grad or not torch.is_grad_enabled():
+        return loss
+    for value in inputs.values:
+        for tensor in value.parameters() if isinstance(value, Model) else [value]:
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                return loss + tensor[None][:0].sum().to(loss)
+    return loss
 
 
 def plan_cache() -> Cache:

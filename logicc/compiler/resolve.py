@@ -162,8 +162,8 @@ class Resolver(Domains):
         extra = known.rank - rank - (known.rank - rank == 2 and known.narrow) if known else 1
         if known and extra not in (0, 1):
             raise site.error(
-                f"The table has {known.rank} axes, but is indexed by {rank} argument(s). It needs one axis for "
-                "each, and may have the batch in front. To apply a model, put it in `predicates`."
+                f"The table has {known.rank} axes, but the atom indexes {rank}, counting any class. Only the batch "
+                "may be left over: index the others, as in `forall t: P(t)`. To apply a model, put it in `predicates`."
             )
         source = self.source(entry, rank + extra, count, site)
         if known and not known.dtype.is_floating_point and reading in ("probability", "exclusive"):
@@ -188,6 +188,13 @@ class Resolver(Domains):
                 raise self.site(expr).error("A string can only be equal or unequal to a string or a named class.")
             texts = [value for term in (a, b) for value in term.values or term.node.fields[:1]]
             a, b = (self.coded(term, known or tuple(dict.fromkeys(texts)), expr) for term in (a, b))
+        for scores, label in ((a, b), (b, a)):
+            if scores.classifier and label.kind == "int" and label.node.axes and not self.is_unknown(label):
+                name = scores.classifier
+                raise self.site(expr).error(
+                    f"{name} is a bare model, so this compares all its outputs with a whole number. To compare its "
+                    f'class, give Predicate({name}, activation="softmax"); to compare its outputs, Function({name}).'
+                )
         kinds = (a.kind, b.kind)
         graded = True if "float" in kinds else None if "any" in kinds else False
         return Comparison(expr.label, a.node, b.node, graded, self.site(expr))

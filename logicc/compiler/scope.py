@@ -51,6 +51,7 @@ class Term:
     axis: Axis | None = None
     classes: tuple[Any, ...] | None = None  # the names of its values
     computed: bool = False
+    classifier: str | None = None  # a bare model whose whole vector of class scores is in it
     bundle: tuple[Any, Any, tuple[Term, ...]] | None = None  # container type, keys and parts
 
 

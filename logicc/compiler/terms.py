@@ -34,6 +34,7 @@ class Usage:
 
     calls: dict[Node, set[Any]] = field(default_factory=dict)  # the ways in which each table is read
     whole_calls: set[Node] = field(default_factory=set)  # those whose whole table is needed, and is small
+    guarded_models: set[Node] = field(default_factory=set)
     domains: set[Node] = field(default_factory=set)  # the tensors that quantifiers walk
 
 
@@ -108,7 +109,12 @@ class Terms(Scope):
             a, b = b, a
         if sign in "+-" and kind == "int" and isinstance(a.node, Axis | t.Offset) and isinstance(b.node, Const):
             return Term(t.offset(a.node, const(b.node.value * (1 if sign == "+" else -1))), kind, computed=True)
-        return Term(t.calc(kernels.arithmetic(sign), a.node, b.node, site=self.site(expr)), kind, computed=True)
+        return Term(
+            t.calc(kernels.arithmetic(sign), a.node, b.node, site=self.site(expr)),
+            kind,
+            computed=True,
+            classifier=a.classifier or b.classifier,
+        )
 
     def named(self, expr: Expr, classes: tuple[Any, ...] | None) -> Term:
         name, environment = expr.label, self.environment
@@ -211,17 +217,20 @@ class Terms(Scope):
             known = suggestion(head.label, self.environment.symbols)
             raise self.site(expr).error(
                 f"{head} is used as a function, but `predicates` has none of that name. {known} "
-                f"To index a tensor, write {head}[...]."
+                f"To compare classes, put a softmax Predicate there; to index a tensor, write {head}[...]."
             )
         if isinstance(symbol.model, Predicate):
             return self.class_term(symbol, expr)
         if len(arguments) < symbol.model.inputs:
-            raise self.site(expr).error(f"{head} takes {symbol.model.inputs} input(s), not {len(arguments)}.")
+            raise self.site(expr).error(
+                f"{head} takes {symbol.model.inputs} input(s) in round brackets, not {len(arguments)}."
+            )
         source, axes = self.call(symbol, arguments[: symbol.model.inputs], None, expr)
         term = Term(t.select(source, axes), "any")
         for index in arguments[symbol.model.inputs :]:
             term = self.item(term, index)
-        return replace(term, computed=True)
+        is_whole = len(arguments) == symbol.model.inputs and symbol.model.may_be_classifier()
+        return replace(term, computed=True, classifier=head.label if is_whole else None)
 
     def class_term(self, symbol: Symbol, expr: Expr) -> Term:
         if symbol.model.reading() not in CATEGORICAL:
@@ -243,6 +252,8 @@ class Terms(Scope):
 
     def call(self, symbol: Symbol, arguments: Any, selectors: int | None, expr: Expr) -> tuple[Node, list[Node]]:
         """A model's whole table, and the indices at which these arguments read it."""
+        if self.guarded:
+            self.usage.guarded_models.add(symbol.runner)
         outer, self.in_call = self.in_call, True
         inputs = tuple([self.term(argument) for argument in arguments])
         self.in_call = outer

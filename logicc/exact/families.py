@@ -65,13 +65,22 @@ class Family:
         if self.reading == "exp":
             return torch.stack([activations.log_complement(tensor), tensor])
         shares = tensor.movedim(-2, 0) if self.is_categorical else torch.stack([1 - tensor, tensor])
-        return (shares.double() + _ALMOST_ZERO).log() if soft else activations.safe_log(shares)
+        if not soft:
+            return activations.safe_log(shares)
+        wide = shares.double() + _ALMOST_ZERO
+        if wide.requires_grad and shares.dtype != torch.float64:
+            wide.register_hook(_fit_for_float32)
+        return wide.log()
 
     def row(self, shape: Sequence[int], position: Sequence[int], value: int) -> int:
         for size, index in zip(shape, position):
             kernels.check_index(index, size, self.site)
             value = value * size + index
         return value
+
+
+def _fit_for_float32(gradient: Tensor) -> Tensor:
+    return gradient.clamp(-1e30, 1e30)
 
 
 def cleaned(values: Tensor, reading: str) -> Tensor:

@@ -29,6 +29,7 @@ from logicc.exact.expansion import Case, Expansion
 from logicc.exact.families import Family
 from logicc.exact.ground import Ground
 from logicc.exact.problem import Compiled, Problem, count_models
+from logicc.logic.rules import Rule
 from logicc.tnorms.families import GodelTNorm
 
 _KEPT = 512  # circuits of one formula: one for each sequence length, say
@@ -38,9 +39,9 @@ _latest: dict[Any, Any] = {}  # the check before any call and the first call usu
 class Program:
     """Grounds and compiles one joint formula, once for each set of sizes."""
 
-    def __init__(self, expansion: Expansion, formulas: Sequence[Node], rule_names: Sequence[str]) -> None:
+    def __init__(self, expansion: Expansion, formulas: Sequence[Node], rules: Sequence[Rule]) -> None:
         self.grounders = [expansion.formula(formula, None) for formula in formulas]
-        self.rule_names, self.families = rule_names, list(expansion.families.values())
+        self.rules, self.families = rules, list(expansion.families.values())
         self.names = _names(self.families)
         self.fixed = [table for table in expansion.tables if table.fixed]
         self.data = [table for table in expansion.tables if not table.fixed]
@@ -74,13 +75,14 @@ class Program:
             _latest[form] = found
         parts, diagrams = _latest[form]
         if parts is None:
-            names = tuple([self.rule_names[i] for i in minimal_conflict(ground, natural, formulas)])
+            rules = [self.rules[i] for i in minimal_conflict(ground, natural, formulas)]
+            names, quoted = tuple([rule.name for rule in rules]), "".join(f"\n    {str(rule)[:200]}" for rule in rules)
             subject = (
                 f"The rule {names[0]} cannot hold"
                 if len(names) == 1
                 else f"The rules {', '.join(names)} cannot all hold"
             )
-            raise ConflictError(f"{subject}, whatever the models predict. Correct or remove one.", names)
+            raise ConflictError(f"{subject}, whatever the models predict. Correct or remove one.{quoted}", names)
         return Compiled(parts, diagrams, ground, self.families, self.names)
 
 
@@ -122,7 +124,7 @@ class _Joint:
         self.axes, self.rows = axes, axes[0].size if axes else None
         self.formulas = [rule.node if keep_free else _closed(rule) for rule in rules]
         self.expansion = Expansion(spaces, axes[0] if axes else None)
-        self.program = program = Program(self.expansion, self.formulas, [rule.stated.name for rule in rules])
+        self.program = program = Program(self.expansion, self.formulas, [rule.stated for rule in rules])
         self.compiled = t.Once(program, (t.Size(kernels.together, tuple(program.sizes), None), *program.data), None)
 
     def tensor(self, family: Family) -> Node:

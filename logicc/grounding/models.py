@@ -86,6 +86,12 @@ class Model(nn.Module):
         """How an atom reads the output: "probability", "exclusive", or an activation to apply."""
         return _reading(self.model, None, False) if self.output is None else "probability"
 
+    def may_be_classifier(self) -> bool:
+        last = layers.last_layer(self.model)
+        return type(self) is Model and (
+            self.own_activation == "softmax" or type(last) is nn.Linear and last.out_features > 1
+        )
+
     def run(self, *inputs: Any) -> Any:
         """One forward pass, which stops short of an activation that the model is known to end in."""
         model = self._callable()
@@ -93,7 +99,15 @@ class Model(nn.Module):
             return layers.scores(model, *inputs)
         if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self.keywords >= inputs[0].keys():
             return model(**inputs[0])
-        return model(*inputs)
+        try:
+            return model(*inputs)
+        except TypeError as error:
+            error.add_note(
+                f"logicc called {self.display_name} with ({', '.join(type(value).__name__ for value in inputs)}). "
+                "inputs= sets how many arguments it takes. A literal or a listed domain's value arrives as a Python "
+                "value: for a tensor, name one in `predicates`, or use a tensor as the domain."
+            )
+            raise
 
     def head(self, result: Any) -> Any:
         if callable(self.output):

@@ -226,9 +226,9 @@ class Counting(Quantified):
 
     def __init__(self, k: Any, subject: Any, *rest: Any, where: Any = None) -> None:
         k = _whole(k, f"The count of {self.kind}")
-        if rest:
+        if rest and getattr(subject, "kind", "name") in ("name", "held", "binder"):
             self._bind(subject, rest, where, k, None)
-        elif where is not None or isinstance(subject, Expr | str) or not isinstance(subject, Iterable):
+        elif rest or where is not None or isinstance(subject, Expr | str) or not isinstance(subject, Iterable):
             name = type(self).__name__
             raise LogicError(f"Write {name}(k, [a, b, ...]) or {name}(k, Y, domain, body).")
         else:

@@ -255,7 +255,7 @@ def as_term(value: Any) -> Expr:
     if not value.is_term:
         raise LogicError(
             f"`{value}` is a formula, but a term is needed here. Between formulas, write <-> for == "
-            "and -> for <=. In Python, put brackets around each comparison."
+            "and -> for <=. In Python, put brackets around each comparison; for a grounded truth, use .value."
         )
     return value
 

@@ -24,6 +24,7 @@ from logicc.losses.weights import Multiplier, check_weight
 from logicc.tnorms.operators import SUM
 
 _OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
+_NO_BINDINGS: Mapping[str, Any] = {}
 
 
 def _summed(losses: Sequence[Node]) -> Node:
@@ -37,8 +38,9 @@ def _stacked(losses: Sequence[Node]) -> Node:
 class _ByName(nn.Module):
     """Modules, parameters and numbers under any names, even those that nn.Module has a use for."""
 
-    def __init__(self) -> None:
+    def __init__(self, names: tuple[str, ...]) -> None:
         super().__init__()
+        self._names = names
         self._numbers: dict[str, float] = {}
 
     def __getitem__(self, name: str) -> Any:
@@ -50,6 +52,10 @@ class _ByName(nn.Module):
 
     def __setitem__(self, name: str, value: Any) -> None:
         key = state_key(name)
+        if name not in self._names or isinstance(self._modules.get(key), LogicLoss):
+            raise LogicError(
+                f"Only the weights of {list(self._names)} can be set. For other losses, make a new CombinedLoss."
+            )
         if not isinstance(value, nn.Module | Tensor):
             value = check_weight(f"The weight of {name}", value)
         elif isinstance(value, Tensor) and value.numel() != 1:
@@ -83,7 +89,7 @@ class CombinedLoss(Planned):
             raise LogicError("CombinedLoss takes a dict of one or more named losses, and a dict of weights.")
         self.names, self.normalize = tuple(losses), normalize
         self._check_names(weights or {}, "weights")
-        self.losses, self.weights = _ByName(), _ByName()
+        self.losses, self.weights = _ByName(self.names), _ByName(self.names)
         for name, loss in losses.items():
             if not isinstance(loss, LogicLoss) or not isinstance(name, str):
                 raise LogicError(f"The loss {name!r} must have a string as its name, and come from logic_to_loss.")
@@ -126,13 +132,15 @@ class CombinedLoss(Planned):
 
     def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
         inputs = Inputs()
-        return planner.run(self._plans, self, self._key(inputs, join, bindings, options), inputs)
+        return planner.connected(
+            planner.run(self._plans, self, self._key(inputs, join, bindings, options), inputs), inputs
+        )
 
     def per_loss(self, bindings: Mapping[str, Any], **options: Any) -> dict[str, Tensor]:
         """Each member's own unweighted loss, by name."""
         return dict(zip(self.names, self._run(_stacked, bindings, options)))
 
-    def loss(self, bindings: Mapping[str, Any], **options: Any) -> Tensor:
+    def loss(self, bindings: Mapping[str, Any] = _NO_BINDINGS, **options: Any) -> Tensor:
         """`bindings` has each loss's own, by name. Options such as `reduction` apply to all, or stand among them."""
         by_name: Any = self._modules["weights"]
         numbers = list(by_name._numbers.values())

@@ -61,7 +61,7 @@ class LogicLoss(ExactQueries, Reporting):
         """By default −Σ log s over the rows. `reduction` ("none", "mean", "sum") joins the rows' own losses."""
         inputs = Inputs()
         part = self._loss_part(inputs, objectives.loss, positional, bindings, quantify, reduction, post_processing)
-        return planner.run(self._plans, self, (inputs.mode(), None, part), inputs)
+        return planner.connected(planner.run(self._plans, self, (inputs.mode(), None, part), inputs), inputs)
 
     forward = loss
 

@@ -49,11 +49,11 @@ class _Stratum:
         self.proving = [Derivation(clause, positions, tnorm, names) for clause in clauses] if self.recursive else []
 
     def step(self, derivations: Sequence[Derivation], given: Tables, tables: Tables) -> Tables:
-        results = {name: [given[name]] for name in self.names}
+        results: dict[str, list[Tensor]] = {name: [] for name in self.names}
         for derive in derivations:
             results[derive.head].append(derive(tables, given[derive.head]))
-        # A clause comes before what was given, so that a derived 0 still has a gradient.
-        return {name: reduce(lambda a, b: torch.where(a > b, a, b), parts) for name, parts in results.items()}
+        # The first clause wins a tie, and what was given comes last, so that a derived 0 still has a gradient.
+        return {n: reduce(lambda a, b: torch.where(a >= b, a, b), [*parts, given[n]]) for n, parts in results.items()}
 
     def run(self, tables: Tables, given: Tables) -> Tables:
         def with_roles(**roles: Tables) -> Tables:
@@ -162,8 +162,10 @@ class Layer(nn.Module):
         size = 1 if rows is None else rows
         return {n: t.to(dtype) if n in batches else t.to(dtype).expand(size, *t.shape) for n, t in facts.items()}, rows
 
-    def forward(self, /, **facts: Tensor) -> Tables:
+    def forward(self, /, *positional: Any, **facts: Tensor) -> Tables:
         """A table given for a derived predicate holds further facts."""
+        if positional:
+            raise LogicError("Pass each table by the name of its predicate, as in layer(edge=table).")
         given, rows = self._batched(facts)
         shapes, like = self._shapes(given), next(iter(given.values()), torch.zeros(1))
         tables = {table_name(name): table for name, table in given.items()}

@@ -106,7 +106,9 @@ def _parse(text: str, start: str) -> Any:
         token = getattr(error, "token", None)
         at = len(text.rstrip()) if token is not None and token.type == "$END" else error.pos_in_stream or 0
         expected = getattr(error, "expected", ())
-        if token is not None and token.type == "VARIABLE" and "WORD" in expected:
+        if re.match(r"\w*\s*(\\=|!=|[=<>])", text[at : at + 99]):
+            fix = "Comparisons are not supported. Pass a table for one, such as different(X, Y)."
+        elif token is not None and token.type == "VARIABLE" and "WORD" in expected:
             fix = "A predicate's name starts with a small letter; capitals are variables."
         elif "RPAR" in expected and "DOT" not in expected:
             fix = "A comma or a closing bracket is missing."

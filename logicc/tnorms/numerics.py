@@ -57,8 +57,10 @@ def complement(truth: Tensor) -> Tensor:
 
 
 def safe_log(truth: Tensor) -> Tensor:
-    positive = truth > 0
-    return torch.where(positive, torch.where(positive, truth, 1).log(), LOG_ZERO + truth)
+    """`LOG_ZERO` at 0. Just above 0 the value is exact, but the gradient 1 / truth is capped, or it would overflow."""
+    floor, plain = torch.finfo(truth.dtype).tiny ** 0.8, truth.detach()
+    small = plain.log().clamp(min=LOG_ZERO) + (truth - plain) * torch.where(plain > 0, 1 / floor, plain + 1)
+    return torch.where(truth > floor, truth.clamp(min=floor).log(), small)
 
 
 def is_log_zero(log: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The compiler never asks which back end it has. Each rewrite asks an operator for
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -34,6 +35,10 @@ class Reducer:
     def __call__(self, dims: Dims, mask: Tensor | None, values: Tensor, *more: Any) -> Tensor:
         if self.masks:
             return self.over(values, dims, mask, *more)
+        if mask is not None and self.locate and values.numel():
+            beyond = math.inf if self.locate is torch.argmin else -math.inf  # or it would share a tie's gradient
+            extreme = self.over(torch.where(mask, values, beyond), dims)
+            return torch.where(extreme == beyond, self.identity, extreme)
         if mask is not None:
             values = torch.where(mask, values, self.identity)
         if values.numel() == 0 and values.dtype != torch.bool:
