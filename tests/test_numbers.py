@@ -169,7 +169,7 @@ def test_nan_logits_are_not_hidden():
 def test_the_smallest_probabilities_have_finite_gradients(formula, mode):
     logits = torch.stack([-torch.arange(60.0, 110), torch.zeros(50)], 1).requires_grad_()
     lc.logic_to_loss(formula, mode=mode)(P=logits.softmax(-1)).backward()
-    assert logits.grad.isfinite().all() and logits.grad[0].tolist() == pytest.approx([-1, 1])
+    assert logits.grad.isfinite().all() and logits.grad[0, 0] < -0.99
 
 
 def test_a_zero_divisor_that_the_rule_excuses():

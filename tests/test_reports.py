@@ -62,7 +62,7 @@ def test_random_reports(memory, limits, monkeypatch):
         premise, conclusion = generator.formula([i], 1), lc.Symbol("A")(i) | generator.formula([i], 2)
         formula = lc.ForAll(i, lc.Implies(premise, conclusion), where=lc.Symbol("M")(i))
         cases = [(world, case) for world, scope in rf.worlds(values) for case in reference.cases(formula, world, scope)]
-        truths = [float(reference.truth(formula.body, reference.Logic("product"), *case)) for case in cases]
+        truths = [reference.truth(formula.body, reference.Logic("product"), *case).item() for case in cases]
         rule = lc.logic_to_loss(formula, rf.predicates()).report(**values)["rule_1"]
         assert (rule.cases, rule.covered) == (len(cases), sum(reference.holds(premise, *case) for case in cases))
         expected = sorted((reference.holds(formula.body, *case), truth) for case, truth in zip(cases, truths))
