@@ -47,8 +47,12 @@ def main():
 def summarise(results):
     """Each workload counts once, by its slowest interface."""
     slowest = {row.workload: row for row in sorted(results, key=lambda row: row.ours)}.values()
-    speed_ups = [row.speed_up for row in slowest if row.peer]
-    net = [(r.peer_time - (r.models or 0)) / max(r.ours - (r.models or 0), 0.05 * r.ours) for r in slowest if r.peer]
+    speed_ups = [row.speed_up for row in slowest if row.peer and row.in_means]
+    net = [
+        (r.peer_time - (r.models or 0)) / max(r.ours - (r.models or 0), 0.05 * r.ours)
+        for r in slowest
+        if r.peer and r.in_means
+    ]
     overheads = [row.overhead for row in slowest if row.hand]
     print()
     for title, ratios in (

@@ -24,7 +24,7 @@ def compiling(name, build, run, peers):
         return 0
 
     sides = {"logicc": ours, **{peer: side and (lambda side=side: side() and 0) for peer, side in peers.items()}}
-    return Workload(f"{name}, compiling", sides, peer_target=10)
+    return Workload(f"{name}, compiling", sides, peer_target=10, in_means=False)
 
 
 def coins(name, text, predicates, cnf, target=4):
@@ -66,7 +66,12 @@ def clause_set(options):
     )
     sides = {"logicc": lambda: rule.decode(logits).sum(), "a training step": lambda: rule(logits)}
     yield Workload(
-        "243 clauses, decoding 1,024", sides, [logits], 1 / 3, unlike={"a training step": "it is the yardstick"}
+        "243 clauses, decoding 1,024",
+        sides,
+        [logits],
+        1 / 3,
+        unlike={"a training step": "it is the yardstick"},
+        in_means=False,
     )
 
 

@@ -25,6 +25,7 @@ class Workload:
     hand_target: float | None = 1.25
     unlike: dict[str, str] = field(default_factory=dict)
     tolerance: float = 1e-3
+    in_means: bool = True  # false unless it sets a training step beside a library
 
 
 def peer(name):
@@ -91,6 +92,7 @@ class Row:
     models: float | None
     missed: list[str]
     others: dict[str, float]
+    in_means: bool
 
     @property
     def speed_up(self):
@@ -129,7 +131,16 @@ def rows(workload, times):
     for name, ours in times.items():
         if name.startswith("logicc"):
             row = Row(
-                workload.name, name[8:], ours, best, peers.get(best), times.get(HAND), times.get(MODELS), [], others
+                workload.name,
+                name[8:],
+                ours,
+                best,
+                peers.get(best),
+                times.get(HAND),
+                times.get(MODELS),
+                [],
+                others,
+                workload.in_means,
             )
             if best and row.speed_up < workload.peer_target:
                 row.missed.append(f"peer {workload.peer_target:g}×")

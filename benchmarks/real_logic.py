@@ -203,7 +203,7 @@ def tiled_table(options):
             "logicc": lambda rule=rule: rule.loss(R=table),
             "broadcasting": lambda loss=loss: loss(table[:, :, None], table[None], table[:, None]),
         }
-        yield Workload(f"transitivity, 512 × 512 table, {tnorm}", sides, [table], 3)
+        yield Workload(f"transitivity, 512 × 512 table, {tnorm}", sides, [table], 3, in_means=False)
 
 
 def known_edges(options):

@@ -301,6 +301,16 @@ def assumed_finite(values: Tensor, checks: Checks) -> Tensor:
     return values
 
 
+def assumed_truths(values: Tensor, checks: Checks) -> Tensor:
+    if values.numel() == 0:
+        return values
+    low, high = values.data.aminmax()
+    if low.item() >= 0 and high.item() <= 1:
+        return values
+    checks.doubtful = True
+    return torch.full_like(values, 0.5)
+
+
 def kept(n: int, mask: Tensor, term: Any, filler: int) -> Tensor:
     """The term with the cases that are left out overwritten, so that nothing there can spread."""
     if isinstance(term, Tensor):

@@ -75,8 +75,9 @@ class Leaves(Negation):
         source, indices = atom.source, tuple([self.masked(index, mask) for index in atom.indices])
         categorical = atom.reading in CATEGORICAL
         cut = len(indices) - categorical
-        if atom.guarded and atom.reading in LOGITS and self.peeks and not gathers(indices[:cut]):
-            source = _assumed_finite(source)
+        if atom.guarded and atom.reading != "crisp" and self.peeks and not gathers(indices[:cut]):
+            assume = kernels.assumed_finite if atom.reading in LOGITS else kernels.assumed_truths
+            source = t.Same(assume, (source, t.Context("checks")), None)
         elif atom.guarded or gathers(indices[:cut]) > 1:
             rows = t.select(source, indices[:cut], atom.site)
             rows = self.kept(rows, mask, 0) if atom.guarded else rows

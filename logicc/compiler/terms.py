@@ -172,7 +172,7 @@ class Terms(Scope):
         elif not term.computed:
             if isinstance(node, Axis) and (node.size is limit or node.size in self.witnesses):
                 return node
-            if isinstance(node, Axis | t.Offset) and not self.guarded:
+            if isinstance(node, Axis | t.Offset) and (not self.guarded or node in self.free.values()):
                 return node
             if not (self.guarded and self.in_call):
                 return t.checked(node, limit, site)

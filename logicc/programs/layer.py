@@ -39,6 +39,17 @@ class _ThroughProofs(torch.autograd.Function):
         return None, *totals, *[None] * len(premises)
 
 
+def _ranks(values: Tables, rounds: Tables) -> Tables:
+    """The atoms of each row in order: the truer first, and among equals those that were settled earlier."""
+    truths, settled = (
+        torch.cat([table[..., None].flatten(1) for table in side.values()], 1) for side in (values, rounds)
+    )
+    order = settled.argsort(dim=1, stable=True)
+    order = order.gather(1, truths.gather(1, order).argsort(dim=1, descending=True, stable=True))
+    ranks = order.argsort(dim=1).split([table.shape[1:].numel() for table in values.values()], 1)
+    return {name: rank.reshape(values[name].shape) for name, rank in zip(values, ranks)}
+
+
 class _Stratum:
     """Predicates that depend on each other."""
 
@@ -73,7 +84,7 @@ class _Stratum:
         if not torch.is_grad_enabled() or not any(table.requires_grad for table in (*tables.values(), *given.values())):
             return values
         premises = {name: value.clone().requires_grad_() for name, value in values.items()}
-        results = self.step(self.proving, given, with_roles(table=premises, value=values, round=rounds))
+        results = self.step(self.proving, given, with_roles(table=premises, rank=_ranks(values, rounds)))
         return dict(zip(self.names, _ThroughProofs.apply(len(self.names), *results.values(), *premises.values())))
 
 

@@ -26,8 +26,8 @@ def table_name(predicate: str, role: str = "table") -> str:
 class Derivation:
     """Computes one clause's head from tables that all have a batch axis.
 
-    With `recursive` predicates, it uses only those of their atoms that are better than the head, or were
-    settled before it. That keeps the value at the fixed point, and leaves no proof that goes round a cycle.
+    With `recursive` predicates, it uses only those of their atoms that rank before the head. That keeps the
+    value at the fixed point, and leaves no proof that goes round a cycle.
     """
 
     def __init__(self, clause: Clause, positions: Mapping[str, int], tnorm: str, recursive: Collection[str] = ()):
@@ -47,15 +47,15 @@ class Derivation:
             name, arguments = _name(table_name(literal[0])), [terms[argument] for argument in literal[1:]]
             return name(*arguments) if arguments else name
 
-        def entry(predicate: str, role: str, arguments: list[Any]) -> Any:
-            name = _name(table_name(predicate, role))
+        def rank(predicate: str, arguments: list[Any]) -> Any:
+            name = _name(table_name(predicate, "rank"))
             return name[tuple(arguments)] if arguments else name
 
-        guards = []
-        for name, *arguments in (literal for literal in clause.positive if literal[0] in recursive):
-            own = [terms[argument] for argument in arguments]
-            better = entry(name, "value", own) > entry(self.head, "value", self.axes)
-            guards.append(better | (entry(name, "round", own) < entry(self.head, "round", self.axes)))
+        guards = [
+            rank(name, [terms[argument] for argument in arguments]) < rank(self.head, self.axes)
+            for name, *arguments in clause.positive
+            if name in recursive
+        ]
         formula = logic.And(*map(atom, clause.positive), *[~atom(literal) for literal in clause.negative], *conditions)
         if local or guards:
             variables = [terms[variable] for variable in local]
