@@ -215,7 +215,7 @@ class Cases(Leaves):
         return t.Reduce(job.reducer, tuple([a for a in job.over if a not in used]), None, (inner,), job.parameters)
 
     def ones(self, body: Node, mask: Mask) -> Node:
-        return t.whole(kernels.as_tensor, 1.0, t.Context("device"), t.Context("dtype"))
+        return t.as_tensor(1.0)
 
     def partials(self, job: Job, result_axes: tuple[Axis, ...]) -> tuple[Node, ...]:
         """A part's result, as a whole tensor; for a mean, its number of cases too."""

@@ -24,7 +24,7 @@ class Classical(Cases):
     def holds(self, node: Node, mask: Mask) -> Node:
         match node:
             case Known(value):
-                return t.whole(kernels.as_tensor, value, t.Context("device"), t.Context("dtype"))
+                return t.as_tensor(value)
             case Atom(_, _, reading):
                 return self.read(node, () if reading == "crisp" else (activations.READINGS[reading].holds,), mask)
             case Comparison(sign, left, right, _, site):

@@ -42,9 +42,9 @@ def gathers(indices: Iterable[Node]) -> int:
     return sum(not isinstance(index, t.Const | t.Axis | t.Offset) for index in indices)
 
 
-def _assumed_finite(source: Node) -> Node:
+def _assumed(assume: Callable[..., Any], source: Node) -> Node:
     """Cheaper than overwriting the cases that are left out, which is needed only if they hold NaN."""
-    return t.Same(kernels.assumed_finite, (source, t.Context("checks")), None)
+    return t.Same(assume, (source, t.Context("checks")), None)
 
 
 class Leaves(Negation):
@@ -77,7 +77,7 @@ class Leaves(Negation):
         cut = len(indices) - categorical
         if atom.guarded and atom.reading != "crisp" and self.peeks and not gathers(indices[:cut]):
             assume = kernels.assumed_finite if atom.reading in LOGITS else kernels.assumed_truths
-            source = t.Same(assume, (source, t.Context("checks")), None)
+            source = _assumed(assume, source)
         elif atom.guarded or gathers(indices[:cut]) > 1:
             rows = t.select(source, indices[:cut], atom.site)
             rows = self.kept(rows, mask, 0) if atom.guarded else rows
@@ -118,5 +118,5 @@ class Leaves(Negation):
         if isinstance(term, t.Select):
             term = t.Select(term.source, tuple([self.masked(index, mask) for index in term.indices]), term.site)
             if trained and self.peeks and not term.fixed and not gathers(term.indices):
-                return t.Select(_assumed_finite(term.source), term.indices, term.site)
+                return t.Select(_assumed(kernels.assumed_finite, term.source), term.indices, term.site)
         return self.kept(term, mask, 1) if trained and not term.fixed else term

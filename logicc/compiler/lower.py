@@ -242,7 +242,7 @@ class Lowering(Reductions):
                 return self.emit(kernels.shaped, self.op(tensor), rank, classes, site) if site else self.op(tensor)
             case t.Closed(dims, body):
                 if isinstance(body, _NUMBERS):
-                    body = t.whole(kernels.as_tensor, body, t.Context("device"), t.Context("dtype"))
+                    body = t.as_tensor(body)
                 return self.filled(self.value(body), dims)
             case t.Stack(parts, site):
                 if site is None:

@@ -15,17 +15,16 @@ from logicc.compiler.tensors import (
     LONG,
     SHORT,
     Axis,
-    Context,
     Input,
     Size,
     Table,
+    as_tensor,
     calc,
     const,
     gathered,
     offset,
     select,
     size_of,
-    whole,
 )
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
@@ -141,7 +140,7 @@ class Scope:
                 terms = tuple([self.rows(name, part, expr, axis_for) for part in parts])
                 return Term(const(None), "any", bundle=(container, keys, terms))
             case ("number", slot, kind):
-                tensor = whole(kernels.as_tensor, Input(slot), Context("device"), Context("dtype"))
+                tensor = as_tensor(Input(slot))
                 return Term(tensor, "float" if kind is float else "int", python=Input(slot))
             case ("value", value):
                 return literal(value)

@@ -49,10 +49,6 @@ def local_calls(roots: tuple[Node, ...]) -> tuple[Node, ...]:
     return substitute(roots, done)
 
 
-def _last(*values: Any) -> Any:
-    return values[-1]
-
-
 def distributed(cases: Any, job: Any) -> Node | None:
     """An outermost reduction over sharded rows: each rank reduces its own, and the parts are merged."""
     axis = next((axis for axis in job.over if isinstance(axis.size, Total)), None)
@@ -65,7 +61,7 @@ def distributed(cases: Any, job: Any) -> Node | None:
         node for node in walk(cases.variant(tiles=False, shares=False).partials(own, ())) if isinstance(node, Gathered)
     ]
     counts = t.Once(collectives.one_each, (), None)
-    parts = [t.whole(_last, *needed, part) for part in cases.variant(shares=False).partials(own, ())]
+    parts = [t.after(needed, part) for part in cases.variant(shares=False).partials(own, ())]
     cases.facts.notes["each rank reduces its own rows"] = None
     return cases.merged(job, [t.gathered(part, counts, 0) for part in parts], ())
 

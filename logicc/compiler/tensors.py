@@ -84,6 +84,20 @@ def whole(function: Callable[..., Any], *operands: Any, site: Site | None = None
     return Whole(function, tuple([const(operand) for operand in operands]), site)
 
 
+def as_tensor(number: Any) -> Node:
+    """A Python number on the call's device, in its dtype."""
+    return whole(kernels.as_tensor, number, Context("device"), Context("dtype"))
+
+
+def after(checks: Iterable[Node], result: Node) -> Node:
+    """`result`, in a plan that also runs `checks`, whose values nothing reads."""
+    return whole(_last, *checks, result)
+
+
+def _last(*values: Any) -> Any:
+    return values[-1]
+
+
 class Same(Whole):
     """A result with the shape of its first operand."""
 

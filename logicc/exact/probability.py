@@ -117,7 +117,7 @@ class _Joint:
                     f'In mode="semantic" the rules are one joint formula, so {rule.name} cannot have a weight. '
                     "Remove it, or weigh separate losses with CombinedLoss."
                 )
-        self.goal, self.spaces = goal, spaces
+        self.spaces = spaces
         axes = (*shared_batch(goal, rules), *(free_axes(goal) if keep_free else ()))
         if len(axes) > 1:
             raise LogicError('mode="semantic" gives results along one axis. Quantify the other free variables.')
@@ -130,11 +130,7 @@ class _Joint:
     def tensor(self, family: Family) -> Node:
         if family.reading == "evidence":
             return family.tensor
-        tensor = (
-            t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)
-            if family.guarded
-            else family.tensor
-        )
+        tensor = _cleaned(family) if family.guarded else family.tensor
         tensor = self.spaces.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
         if family.reading == "exclusive":
             return t.Same(families.checked_distribution, (tensor, t.Context("checks")), family.site)
@@ -143,9 +139,9 @@ class _Joint:
     def problem(self) -> Node:
         program = self.program
         values = t.size(kernels.together, *[family.values for family in program.families])
-        like = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
+        like = t.as_tensor(0.0)
         problem = t.whole(Problem, self.compiled, self.rows, values, like, *map(self.tensor, program.families))
-        return t.whole(_after, problem, *self.expansion.checks) if self.expansion.checks else problem
+        return t.after(self.expansion.checks, problem) if self.expansion.checks else problem
 
     def poison(self) -> Node | None:
         """0, unless a case that a guard keeps has NaN; a value out of range there raises. Gödel's logic finds out."""
@@ -159,18 +155,14 @@ class _Joint:
 
         if not self.spaces.peeks:
             return nan_where_kept()
-        pairs = [
-            (family.tensor, t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None))
-            for family in self.program.families
-            if family.guarded
-        ]
+        pairs = [(family.tensor, _cleaned(family)) for family in self.program.families if family.guarded]
         clean = t.whole(_all_equal, *[tensor for pair in pairs for tensor in pair])
-        zero = t.whole(kernels.as_tensor, 0.0, t.Context("device"), t.Context("dtype"))
+        zero = t.as_tensor(0.0)
         return t.Choose(clean, lambda is_clean: zero if is_clean else nan_where_kept(), frozenset(self.axes))
 
 
-def _after(result: Any, *checks: Any) -> Any:
-    return result
+def _cleaned(family: Family) -> Node:
+    return t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)
 
 
 def _all_equal(*tensors: Tensor) -> bool:

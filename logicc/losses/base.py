@@ -77,9 +77,8 @@ class Rules(Planned):
             keywords = definition.accepted(positional, keywords)
         return request, first_slot, definition.signature(inputs, stored, keywords)
 
-    def _run(self, request: Request, positional: Any, keywords: Any, *extra: Any) -> Any:
-        """The `extra` values come first among the plan's inputs."""
-        inputs = Inputs(extra)
+    def _run(self, request: Request, positional: Any, keywords: Any) -> Any:
+        inputs = Inputs()
         part = self._part(inputs, request, positional, keywords)
         return planner.run(self._plans, self, (inputs.mode(), None, part), inputs)
 
