@@ -163,6 +163,22 @@ def test_cases_that_are_left_out_never_reach_a_gradient():
     assert rule(x=x, z=z.nan_to_num()).isnan()
 
 
+@pytest.mark.parametrize("lengths", [[4, 2, 1], [3, 2, 1], [4, 2, 0]])
+@pytest.mark.parametrize("nan_in", ["input", "output"])
+def test_a_model_learns_from_rows_that_end_in_nan(lengths, nan_in):
+    net, x, real = nn.Linear(2, 1), torch.randn(3, 4, 2), torch.arange(4) < torch.tensor(lengths)[:, None]
+
+    def model(rows):
+        truths = net(rows)[..., 0].sigmoid()
+        return truths.masked_fill(rows[..., 0] == 9, math.nan)
+
+    padded = x.masked_fill(~real[..., None], math.nan if nan_in == "input" else 9)
+    got = logic_to_loss("forall t where Real(t): P(X, t)", {"P": model})(X=padded, Real=real)
+    expected = -model(x)[real].log().sum()
+    close(got, expected)
+    close(torch.autograd.grad(got, net.weight), torch.autograd.grad(expected, net.weight))
+
+
 def test_a_mask_is_not_a_domain():
     with pytest.raises(LogicError, match="is a mask"):
         logic_to_loss("forall i in D: P(i)")(D=torch.tensor([True, False]), P=torch.rand(2))

@@ -41,22 +41,42 @@ def leaf_kinds(layout: Any) -> Iterator[str]:
         yield from [part] if isinstance(part, str) else leaf_kinds(part)
 
 
-def run_guarded(model: Model, *inputs: Any) -> Any:
-    """NaN in a row that a guard leaves out would still reach the weights' gradients, as 0 times NaN.
+class _UnlessUnused(torch.autograd.Function):
+    """Passes on no gradient in place of one that is all 0, which a NaN further back would turn into NaN."""
 
-    So if there is any, the model runs again with a good row in its place, and the NaN is put back after.
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor | None:
+        return grad if grad.any() else None
+
+
+def run_guarded(model: Model, *inputs: Any) -> Any:
+    """NaN in a case that a guard leaves out would still reach the weights' gradients, as 0 times NaN.
+
+    So if there is any, the model runs again on inputs that avoid it, and the NaN is put back after.
     """
     result = model.run(*inputs)
     if not (isinstance(result, Tensor) and result.requires_grad and result.dim() and can_peek(result)):
         return result
     if not math.isnan(result.data.sum().item()):
         return result
-    bad = result.isnan().reshape(len(result), -1).any(1)
-    if bad.all() or not bad.any():
-        return result.detach().requires_grad_() if bad.any() else result
+    missing = result.isnan()
+    by_row = missing.reshape(len(result), -1)
+    bad = by_row.any(1)
+    if not bad.any():
+        return result
+    if not by_row[bad].all():  # the rest of such a row may be kept, as in a padded sequence
+        filled = model.run(*tree_map_only(Tensor, lambda part: part.masked_fill(part.isnan(), 0), inputs))
+        if filled.isfinite().all() and torch.equal(filled[~missing], result[~missing]):
+            return torch.where(missing, result.detach(), filled)
+    if bad.all():
+        return _UnlessUnused.apply(result)
     rows = torch.where(bad, (~bad).nonzero()[0], torch.arange(len(bad)))
     clean = model.run(*tree_map_only(Tensor, lambda part: part[rows], inputs))
-    return torch.where(bad.view(-1, *(1,) * (result.dim() - 1)), result.detach(), clean)
+    return torch.where(bad.view(-1, *(1,) * (result.dim() - 1)), _UnlessUnused.apply(result), clean)
 
 
 def _flat(leaf: Tensor, sizes: tuple[int, ...], rows: int) -> Tensor:
