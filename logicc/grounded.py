@@ -11,7 +11,7 @@ from logicc.api import RealLogicCompiler
 from logicc.compiler import planner, results
 from logicc.compiler.definition import Backend, Definition
 from logicc.compiler.planner import Member
-from logicc.compiler.signature import Inputs
+from logicc.compiler.runtime.signature import Inputs
 from logicc.compiler.tracing import Cache
 from logicc.errors import LogicError
 from logicc.grounding.abstraction import Abstraction
@@ -64,7 +64,7 @@ def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
     )
     inputs = Inputs(models.values())
     part = (request, 0, definition.signature(inputs, data, {}))
-    return planner.run(plans, _Evaluation((definition, models)), (inputs.mode(), None, part), inputs)
+    return planner.run(plans, _Evaluation((definition, models)), inputs.key(part), inputs)
 
 
 def _define(exprs: list[Expr], weights: tuple[float, ...] | None, abstraction: Abstraction) -> Definition:

@@ -1,6 +1,5 @@
 """A quick form of each example, and every Python block in the docs."""
 
-import ast
 import re
 import runpy
 from importlib import import_module
@@ -56,16 +55,3 @@ def test_docs(page, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), encoding="utf-8")
     runpy.run_path(str(script))
-
-
-def test_imports_point_one_way():
-    layers = ["errors", "budgets", "plotting", "logic", "grounding", "tnorms", "compiler", "exact", "losses"]
-    layers += ["compilers", "api", "grounded", "concepts", "programs", "__init__"]
-    for path in (ROOT / "logicc").rglob("*.py"):
-        own = path.relative_to(ROOT / "logicc").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    package, *inner = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
-                    assert (own, package) != ("logic", "torch"), path
-                    assert package != "logicc" or layers.index(inner[0]) <= layers.index(own), (path, inner)

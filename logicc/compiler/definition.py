@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from logicc.compiler.nodes import building
-from logicc.compiler.resolve import Resolved, Resolver
-from logicc.compiler.scope import ONE_INPUT, ONE_PREDICATE, Environment, Symbol
-from logicc.compiler.signature import Inputs, holds_tensors
-from logicc.compiler.tensors import Input
-from logicc.compiler.terms import Usage
+from logicc.compiler.graph.formulas import Usage
+from logicc.compiler.graph.nodes import building
+from logicc.compiler.graph.tensors import Input
+from logicc.compiler.resolve.resolver import Resolved, Resolver
+from logicc.compiler.resolve.scope import ONE_INPUT, ONE_PREDICATE, Environment, Symbol
+from logicc.compiler.runtime.signature import Inputs, holds_tensors
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.models import Model
 from logicc.logic.rules import Rule
@@ -23,7 +23,8 @@ from logicc.tnorms.base import Connectives
 from logicc.tnorms.families import IMPLICATIONS
 from logicc.tnorms.operators import Operators
 
-OPTIONS = ("quantify", "reduction", "post_processing", "return_boolean")
+LOSS_OPTIONS = ("quantify", "reduction", "post_processing")
+OPTIONS = (*LOSS_OPTIONS, "return_boolean")
 
 
 @dataclass(frozen=True)

@@ -13,23 +13,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logicc.compiler import kernels
-from logicc.compiler import tensors as t
-from logicc.compiler.cases import fits
-from logicc.compiler.checks import Checks
-from logicc.compiler.collectives import is_distributed
 from logicc.compiler.definition import Definition
-from logicc.compiler.leaves import Facts
-from logicc.compiler.lower import Plan
-from logicc.compiler.nodes import Node, building
-from logicc.compiler.normal import Normaliser
-from logicc.compiler.resolve import Resolved
-from logicc.compiler.scope import Environment, LengthMismatch
-from logicc.compiler.sharding import local_calls
-from logicc.compiler.signature import Inputs, Mode
-from logicc.compiler.spaces import Spaces
-from logicc.compiler.subsumption import share_tables
-from logicc.compiler.terms import Usage
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Usage
+from logicc.compiler.graph.nodes import Node, building
+from logicc.compiler.lower.lowering import Plan
+from logicc.compiler.normal.normaliser import Normaliser
+from logicc.compiler.resolve.resolver import Resolved
+from logicc.compiler.resolve.scope import Environment, LengthMismatch
+from logicc.compiler.resolve.subsumption import share_tables
+from logicc.compiler.runtime import lookup
+from logicc.compiler.runtime.checks import Checks
+from logicc.compiler.runtime.collectives import is_distributed
+from logicc.compiler.runtime.signature import Inputs, Mode
+from logicc.compiler.spaces.cases import fits
+from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.leaves import Facts
+from logicc.compiler.spaces.sharding import local_calls
 from logicc.compiler.tracing import Cache
 from logicc.grounding.models import Model
 from logicc.tnorms.operators import Operators
@@ -84,7 +84,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
             goal.rules = [replace(rule, node=next(rewritten)) for rule in goal.rules]
         facts.count_atoms(rule.node for goal in goals for rule in goal.rules)
         # Ranks must take the same steps, so none may act on what it sees.
-        first = Spaces(facts, mode.device.type == "cpu" and not mode.traced and not shares, shares, shares)
+        first = Spaces(facts, mode.reads_freely and not shares, shares, shares)
 
         def results(spaces: Spaces) -> Node:
             nodes = [request[0](goal, spaces, *request[1:]) for goal, (request, _, _) in zip(goals, parts)]
@@ -117,7 +117,7 @@ def _uncertain_counts(peaks: set[Any]) -> list[Node]:
     for axes, weight in peaks:
         peak = t.in_order(axes)
         count = t.case_count(peak) if weight == 1 else t.size(operator.mul, t.case_count(peak), weight)
-        is_data = len(peak) == 1 and getattr(peak[0].size, "function", None) is kernels.dimension
+        is_data = len(peak) == 1 and getattr(peak[0].size, "function", None) is lookup.dimension
         if not is_data and not (isinstance(count, t.Const) and count.value <= _SURELY_FITS):
             counts.append(count)
     return sorted(set(counts), key=lambda count: count.serial)

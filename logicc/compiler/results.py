@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from logicc.compiler import tensors as t
-from logicc.compiler.formulas import Connective
-from logicc.compiler.nodes import Node, Site
-from logicc.compiler.normal import Gate, gate, power_of
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Connective
+from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.normal_forms import Gate
+from logicc.compiler.normal.laws import gate, power_of
 from logicc.compiler.planner import Goal
-from logicc.compiler.resolve import Resolved
-from logicc.compiler.scope import LengthMismatch
-from logicc.compiler.sharding import own_rows
-from logicc.compiler.spaces import Spaces
+from logicc.compiler.resolve.resolver import Resolved
+from logicc.compiler.resolve.scope import LengthMismatch
+from logicc.compiler.runtime.site import Site
+from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.sharding import own_rows
 from logicc.logic.quantifiers import free_leaves
 from logicc.tnorms.operators import Aggregate
 

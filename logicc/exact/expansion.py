@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from logicc.budgets import limits
-from logicc.compiler import kernels
-from logicc.compiler import tensors as t
-from logicc.compiler.formulas import CATEGORICAL, Atom, Classes, Comparison, Connective, Quantifier
-from logicc.compiler.leaves import Mask, both
-from logicc.compiler.nodes import Node, Site, axes_of, remembered, walk
-from logicc.compiler.rewrites import difference
-from logicc.compiler.scope import Unbound
-from logicc.compiler.spaces import Spaces
-from logicc.compiler.tensors import Axis, Const, const
-from logicc.exact import families
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import CATEGORICAL, Atom, Classes, Comparison, Connective, Quantifier, subformulas
+from logicc.compiler.graph.nodes import Node, axes_of, remembered, walk
+from logicc.compiler.graph.reindexing import difference
+from logicc.compiler.graph.tensors import Axis, Const, Unbound, const
+from logicc.compiler.runtime import lookup
+from logicc.compiler.runtime.site import Site
+from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.leaves import Mask, both
+from logicc.exact import variables
 from logicc.exact.circuit import too_large
-from logicc.exact.families import Family
 from logicc.exact.ground import FALSE, TRUE, Ground
+from logicc.exact.variables import Family
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Case:
 
 
 Grounder = Callable[[Case], int]
+_JOINS = {"and": "and", "within": "and", "forall": "and", "or": "or", "exists": "or"}
 _COUNTS = {"exactly": lambda k: (k, k), "at_least": lambda k: (k, 2**62), "at_most": lambda k: (0, k)}
 
 
@@ -119,8 +120,7 @@ class Expansion:
             self.checks += [t.whole(_refuse_floats, side, site=node.site) for side in sides]
         if isinstance(node, Quantifier) and (node.p or node.scale):
             raise node.site.error('mode="semantic" is exact, so a quantifier takes no p and no sample. Remove it.')
-        parts = node.operands if isinstance(node, Connective) else [node.body] if isinstance(node, Quantifier) else []
-        return all([self.is_certain(part) for part in parts])  # noqa: C419  (every part is checked)
+        return all([self.is_certain(part) for part in subformulas(node)])  # noqa: C419  (every part is checked)
 
     @remembered
     def formula(self, node: Node, mask: Mask) -> Grounder:
@@ -216,7 +216,7 @@ class Expansion:
                 position, value = tuple([index for index, _ in choices]), 1
                 if family.is_categorical:
                     position, value = position[:-1], position[-1]
-                    kernels.check_index(value, size, atom.site)
+                    lookup.check_index(value, size, atom.site)
                 holds = case.ground.add("is", case.ground.variable((family, position), size), value)
                 formulas.append(case.ground.junction("and", [*[condition for _, condition in choices], holds]))
             return case.ground.junction("or", formulas)
@@ -250,14 +250,14 @@ class Expansion:
             return None
         if data and guard.graded is not False and guard.sign not in ("==", "!="):
             return None
-        firsts = [self.atom(Atom(a.source, (*a.indices[:-1], const(0)), *a.fields[2:]), mask) for a in node.atoms]
+        firsts = [self.atom(a.reading_from(a.source, (*a.indices[:-1], const(0))), mask) for a in node.atoms]
         target: Any = self.target(node, coefficients, data, bound, mask) if data else lambda case: ([], 0)
 
         def ground(case: Case) -> int:
-            variables = [case.ground.entries[first(case)][1] for first in firsts]
+            classes = [case.ground.entries[first(case)][1] for first in firsts]
             terms, shift = target(case)
             formula = case.ground.linear(
-                [*zip(variables, coefficients), *terms], guard.sign in ("==", "!="), bound + shift
+                [*zip(classes, coefficients), *terms], guard.sign in ("==", "!="), bound + shift
             )
             return case.ground.negation(formula) if guard.sign == "!=" else formula
 
@@ -265,7 +265,7 @@ class Expansion:
 
     def target(self, node: Classes, coefficients: list[int], data: dict[Node, int], bound: int, mask: Mask) -> Any:
         """Minus the data's part of a linear form, as digits: their terms, and what they add to the bound."""
-        weights = families.place_values(coefficients)
+        weights = variables.place_values(coefficients)
         radices = tuple([high // low for low, high in itertools.pairwise(weights)])
         places = [max(i for i, weight in enumerate(weights) if factor % weight == 0) for factor in data.values()]
         factors = [-factor // weights[place] for factor, place in zip(data.values(), places)]
@@ -281,7 +281,7 @@ class Expansion:
 
         top = self.size(t.size(top_range, *[axis.size for axis in node.over]))
         terms = [self.spaces.masked(t.checked(term, None, node.site), mask) for term in data]
-        number = t.calc(families.digits, radices, top, tuple(zip(places, factors)), *terms)
+        number = t.calc(variables.digits, radices, top, tuple(zip(places, factors)), *terms)
         widest = t.size(lambda top: max(top[1] - top[0] + 1, *radices, 1), top)
         variable = self.evidence(number, widest)
 
@@ -303,4 +303,4 @@ def _connect(ground: Ground, kind: str, parts: list[int], k: int | None) -> int:
         return ground.junction("or", [ground.negation(parts[0]), parts[1]])
     if kind in ("iff", "xor"):
         return ground.equivalence(parts[0], parts[1] if kind == "iff" else ground.negation(parts[1]))
-    return ground.junction("or" if kind in ("or", "exists") else "and", parts)
+    return ground.junction(_JOINS[kind], parts)

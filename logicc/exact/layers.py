@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from logicc.compiler import banks
-from logicc.compiler.nodes import grouped
+from logicc.compiler.graph.nodes import grouped
+from logicc.compiler.runtime import matrices
 from logicc.exact.fusion import Path
-from logicc.tnorms.numerics import LOG_ZERO, is_traced
+from logicc.tnorms.execution import is_traced
+from logicc.tnorms.numerics import LOG_ZERO
 
 _NEGLIGIBLE = -80.0  # exp is slow where it underflows
 
@@ -81,9 +82,9 @@ class Layers:
                 places[group[0]],
             )
             column = {row: i for i, row in enumerate(sorted(set(rows)))}
-            if banks.sums_are_dense(width * count, len(column), len(rows)):
+            if matrices.sums_are_dense(width * count, len(column), len(rows)):
                 entries = (paths, [column[row] for row in rows], [1.0] * len(rows))
-                matrix = banks.incidence(entries, (width * count, len(column)), device, dtype)
+                matrix = matrices.incidence(entries, (width * count, len(column)), device, dtype)
                 self.layers.append(Layer(tensor(list(column)), matrix, None, *shape))
             else:
                 self.layers.append(Layer(tensor(rows), None, tensor(paths), *shape))
@@ -96,9 +97,9 @@ class Layers:
         shares = []
         for rows, matrix, paths, padding, width, count, start in self.layers:
             if matrix is not None:
-                scores = banks.sums_by_matrix(table.index_select(0, rows), matrix, False)
+                scores = matrices.sums_by_matrix(table.index_select(0, rows), matrix, False)
             else:
-                scores = banks.sums_by_index(table, rows, paths, width * count)  # type: ignore[arg-type]
+                scores = matrices.sums_by_index(table, rows, paths, width * count)  # type: ignore[arg-type]
             scores = scores if padding is None else scores + padding
             values, *share = (scores, None, None) if width == 1 else add(scores.view(width, count, columns))
             table[start : start + count] = values
@@ -113,7 +114,7 @@ class Layers:
             flow = table[start : start + count]
             if share is not None:
                 flow = (share * (flow if total is None else flow / total)).flatten(0, 1)
-            spread = flow.index_select(0, paths) if matrix is None else banks.sums_by_matrix(flow, matrix.t(), False)  # type: ignore[arg-type]
+            spread = flow.index_select(0, paths) if matrix is None else matrices.sums_by_matrix(flow, matrix.t(), False)  # type: ignore[arg-type]
             table.index_add_(0, rows, spread)
         parts = table[: self.layers[0].start].split([shape[:-1].numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes)]

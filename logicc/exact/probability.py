@@ -10,25 +10,27 @@ import torch
 from torch import Tensor
 
 from logicc.budgets import deep_recursion, limits
-from logicc.compiler import kernels
-from logicc.compiler import tensors as t
-from logicc.compiler.formulas import Atom, Connective, quantifier
-from logicc.compiler.lower import Plan, sizes_in
-from logicc.compiler.nodes import Node, Site, current_table, walk
-from logicc.compiler.normal import Logarithm, Normaliser
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Atom, Connective, quantifier
+from logicc.compiler.graph.nodes import Node, current_table, walk
+from logicc.compiler.graph.normal_forms import Logarithm
+from logicc.compiler.lower.lowering import Plan, sizes_in
+from logicc.compiler.normal.normaliser import Normaliser
 from logicc.compiler.planner import Goal
-from logicc.compiler.resolve import Resolved
+from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.results import free_axes, shared_batch
-from logicc.compiler.signature import Mode
-from logicc.compiler.spaces import Spaces
+from logicc.compiler.runtime import kernels
+from logicc.compiler.runtime.signature import Mode
+from logicc.compiler.runtime.site import Site
+from logicc.compiler.spaces.graded import Spaces
 from logicc.compiler.tracing import Cache, concrete
 from logicc.errors import ConflictError, LogicError
-from logicc.exact import families
+from logicc.exact import variables
 from logicc.exact.circuit import Compilation, minimal_conflict
 from logicc.exact.expansion import Case, Expansion
-from logicc.exact.families import Family
 from logicc.exact.ground import Ground
 from logicc.exact.problem import Compiled, Problem, count_models
+from logicc.exact.variables import Family
 from logicc.logic.rules import Rule
 from logicc.tnorms.families import GodelTNorm
 
@@ -36,7 +38,7 @@ _KEPT = 512  # circuits of one formula: one for each sequence length, say
 _latest: dict[Any, Any] = {}  # the check before any call and the first call usually ground to the same formula
 
 
-class Program:
+class JointFormula:
     """Grounds and compiles one joint formula, once for each set of sizes."""
 
     def __init__(self, expansion: Expansion, formulas: Sequence[Node], rules: Sequence[Rule]) -> None:
@@ -124,8 +126,10 @@ class _Joint:
         self.axes, self.rows = axes, axes[0].size if axes else None
         self.formulas = [rule.node if keep_free else _closed(rule) for rule in rules]
         self.expansion = Expansion(spaces, axes[0] if axes else None)
-        self.program = program = Program(self.expansion, self.formulas, [rule.stated for rule in rules])
-        self.compiled = t.Once(program, (t.Size(kernels.together, tuple(program.sizes), None), *program.data), None)
+        self.grounding = grounding = JointFormula(self.expansion, self.formulas, [rule.stated for rule in rules])
+        self.compiled = t.Once(
+            grounding, (t.Size(kernels.together, tuple(grounding.sizes), None), *grounding.data), None
+        )
 
     def tensor(self, family: Family) -> Node:
         if family.reading == "evidence":
@@ -133,14 +137,14 @@ class _Joint:
         tensor = _cleaned(family) if family.guarded else family.tensor
         tensor = self.spaces.prepared(Atom(family.tensor, (), family.reading, family.label, False, family.site), tensor)
         if family.reading == "exclusive":
-            return t.Same(families.checked_distribution, (tensor, t.Context("checks")), family.site)
+            return t.Same(variables.checked_distribution, (tensor, t.Context("checks")), family.site)
         return tensor
 
     def problem(self) -> Node:
-        program = self.program
-        values = t.size(kernels.together, *[family.values for family in program.families])
+        grounding = self.grounding
+        values = t.size(kernels.together, *[family.values for family in grounding.families])
         like = t.as_tensor(0.0)
-        problem = t.whole(Problem, self.compiled, self.rows, values, like, *map(self.tensor, program.families))
+        problem = t.whole(Problem, self.compiled, self.rows, values, like, *map(self.tensor, grounding.families))
         return t.after(self.expansion.checks, problem) if self.expansion.checks else problem
 
     def poison(self) -> Node | None:
@@ -155,14 +159,14 @@ class _Joint:
 
         if not self.spaces.peeks:
             return nan_where_kept()
-        pairs = [(family.tensor, _cleaned(family)) for family in self.program.families if family.guarded]
+        pairs = [(family.tensor, _cleaned(family)) for family in self.grounding.families if family.guarded]
         clean = t.whole(_all_equal, *[tensor for pair in pairs for tensor in pair])
         zero = t.as_tensor(0.0)
         return t.Choose(clean, lambda is_clean: zero if is_clean else nan_where_kept(), frozenset(self.axes))
 
 
 def _cleaned(family: Family) -> Node:
-    return t.Same(families.cleaned, (family.tensor, t.const(family.reading)), None)
+    return t.Same(variables.cleaned, (family.tensor, t.const(family.reading)), None)
 
 
 def _all_equal(*tensors: Tensor) -> bool:
@@ -205,5 +209,5 @@ def circuit(goal: Goal, spaces: Spaces) -> Node:
 
 def model_count(goal: Goal, spaces: Spaces) -> Node:
     joint = _Joint(goal, spaces, goal.rules, False)
-    evidence = [family.tensor for family in joint.program.families if family.reading == "evidence"]
+    evidence = [family.tensor for family in joint.grounding.families if family.reading == "evidence"]
     return t.whole(count_models, joint.compiled, *evidence)

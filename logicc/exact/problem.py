@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logicc.compiler.checks import Checks
+from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.tracing import Cache, concrete
 from logicc.errors import LogicError, suggestion
 from logicc.exact import layers
-from logicc.exact.families import Family
 from logicc.exact.fusion import Sums
 from logicc.exact.ground import Ground
-from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, can_peek, is_log_zero
+from logicc.exact.variables import Family
+from logicc.tnorms.execution import can_peek
+from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, floored, is_log_zero
 
 IGNORED = -100  # a target that is not known, as in cross_entropy
 _LARGE_BATCH = 256
@@ -159,7 +160,7 @@ class Problem:
         allowed, total = self.run([torch.cat(pair, -1) for pair in zip(observed, weights)]).view(
             2, -1 if self.rows != 0 else 0
         )
-        own = torch.where(is_log_zero(own), LOG_FLOOR, own)
+        own = floored(own)
         # A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself.
         return self.per_row(torch.where(is_log_zero(allowed), -LOG_FLOOR, total - allowed) - own)
 

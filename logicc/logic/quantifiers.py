@@ -178,9 +178,10 @@ class Quantified(Formula):
         return self.label[1]
 
 
-def check_power(p: Any) -> None:
+def check_power(p: Any) -> Any:
     if isinstance(p, bool) or not isinstance(p, numbers.Real) or not 1 <= float(p) < float("inf"):
         raise LogicError(f"p must be a finite number of at least 1, not {p!r}.")
+    return p
 
 
 def _power(p: Expr) -> Expr:

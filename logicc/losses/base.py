@@ -11,7 +11,7 @@ from torch import nn
 from logicc.compiler import planner
 from logicc.compiler.definition import Definition
 from logicc.compiler.planner import Member, Request
-from logicc.compiler.signature import Inputs, holds_tensors
+from logicc.compiler.runtime.signature import Inputs, holds_tensors
 from logicc.grounding.storage import Storage
 from logicc.losses.explanation import Explanation, explain
 
@@ -80,7 +80,7 @@ class Rules(Planned):
     def _run(self, request: Request, positional: Any, keywords: Any) -> Any:
         inputs = Inputs()
         part = self._part(inputs, request, positional, keywords)
-        return planner.run(self._plans, self, (inputs.mode(), None, part), inputs)
+        return planner.run(self._plans, self, inputs.key(part), inputs)
 
     def _check_ahead(self) -> None:
         """Raise what can be known to be wrong before any call."""
@@ -104,7 +104,7 @@ class Rules(Planned):
         """Print the plan, and return that text. With bindings, it runs once and shows the sizes too."""
         inputs = Inputs()
         part = self._part(inputs, self._explained, positional, bindings)
-        return explain(self, (inputs.mode(), None, part), inputs, bool(positional or bindings))
+        return explain(self, inputs.key(part), inputs, bool(positional or bindings))
 
     def extra_repr(self) -> str:
         rules = self._definition.rules

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logicc.compiler import kernels
-from logicc.compiler import tensors as t
-from logicc.compiler.cases import Job
-from logicc.compiler.formulas import Classes, Connective, Known, Quantifier, Shown
-from logicc.compiler.nodes import Node, Site, grouped
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Classes, Connective, Known, Quantifier, Shown
+from logicc.compiler.graph.nodes import Node, grouped
+from logicc.compiler.graph.reindexing import on_cases
 from logicc.compiler.planner import Goal
-from logicc.compiler.resolve import Resolved
-from logicc.compiler.rewrites import on_cases
-from logicc.compiler.spaces import Spaces
+from logicc.compiler.resolve.resolver import Resolved
+from logicc.compiler.runtime import algebra, kernels
+from logicc.compiler.runtime.site import Site
+from logicc.compiler.spaces.cases import Job
+from logicc.compiler.spaces.graded import Spaces
 from logicc.logic.tree import Expr
 from logicc.tnorms.numerics import Dims, leading
 from logicc.tnorms.operators import SUM, Reducer
@@ -98,7 +99,7 @@ class _Figures:
         self.spaces, self.over = spaces, over or (t.Axis(t.const(1), "once", t.SHORT),)
         position: Node = self.over[0]
         for axis in over[1:]:
-            position = t.calc(kernels.arithmetic("+"), t.calc(kernels.arithmetic("*"), position, axis.size), axis)
+            position = t.calc(algebra.arithmetic("+"), t.calc(algebra.arithmetic("*"), position, axis.size), axis)
         job = Job(SUM, self.over, guards, Known(True), ("counts",), None, Site(rule.stated.formula, expr))
         premise = node.operands[0] if isinstance(node, Connective) and node.kind == "implies" else Known(True)
         counted = (Known(True), Connective("not", (node,), None), premise)

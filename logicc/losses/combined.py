@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from logicc.compiler import planner
-from logicc.compiler import tensors as t
-from logicc.compiler.nodes import Node
+from logicc.compiler.definition import LOSS_OPTIONS
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.nodes import Node
 from logicc.compiler.planner import Member
-from logicc.compiler.scope import ONE_INPUT
-from logicc.compiler.signature import Inputs
+from logicc.compiler.resolve.scope import ONE_INPUT
+from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.storage import state_key
 from logicc.losses import objectives
@@ -23,7 +24,7 @@ from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
 from logicc.tnorms.operators import SUM
 
-_OPTIONS = frozenset({"quantify", "reduction", "post_processing"})
+_OPTIONS = frozenset(LOSS_OPTIONS)
 _NO_BINDINGS: Mapping[str, Any] = {}
 
 
@@ -128,7 +129,7 @@ class CombinedLoss(Planned):
             if own and (own.get("reduction") or own.get("quantify")) == "none":
                 raise LogicError('CombinedLoss adds up scalars. Use reduction="mean" or "sum".')
             parts.append(loss._loss_part(inputs, objectives.loss, positional, given, **own))
-        return (inputs.mode(), join, *parts)
+        return inputs.key(*parts, join=join)
 
     def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
         inputs = Inputs()

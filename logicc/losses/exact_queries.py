@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
-from logicc.compiler.lower import NeedsBindings
+from logicc.compiler.lower.lowering import NeedsBindings
 from logicc.compiler.planner import build_plan
-from logicc.compiler.signature import Inputs
+from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError
 from logicc.exact import probability
 from logicc.exact.problem import Problem
@@ -36,7 +36,7 @@ class ExactQueries(Rules):
         """Run a plan that takes the missing bindings on trust, for as long as it does not need them."""
         inputs = Inputs()
         part = self._part(inputs, (request,), positional, bindings or {})
-        return build_plan(self._members(), (inputs.mode(), None, part), lenient=True).run(inputs.values)[0]
+        return build_plan(self._members(), inputs.key(part), lenient=True).run(inputs.values)[0]
 
     def _check_ahead(self) -> None:
         if self._exact:

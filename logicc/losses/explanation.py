@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from logicc.compiler import tensors as t
-from logicc.compiler.formulas import Quantifier
-from logicc.compiler.nodes import walk
-from logicc.compiler.plan import Block, Op
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Quantifier
+from logicc.compiler.graph.nodes import walk
 from logicc.compiler.planner import build_plan
-from logicc.compiler.signature import Inputs
+from logicc.compiler.runtime.blocks import Block, Op
+from logicc.compiler.runtime.signature import Inputs
 from logicc.logic.tree import Expr
 
 _MOST_RULES, _MOST_STEPS = 8, 80

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from logicc.compiler import planner
-from logicc.compiler.signature import Inputs
+from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError, one_of
 from logicc.losses import objectives
 from logicc.losses.base import Rules
@@ -61,7 +61,7 @@ class LogicLoss(ExactQueries, Reporting):
         """By default −Σ log s over the rows. `reduction` ("none", "mean", "sum") joins the rows' own losses."""
         inputs = Inputs()
         part = self._loss_part(inputs, objectives.loss, positional, bindings, quantify, reduction, post_processing)
-        return planner.connected(planner.run(self._plans, self, (inputs.mode(), None, part), inputs), inputs)
+        return planner.connected(planner.run(self._plans, self, inputs.key(part), inputs), inputs)
 
     forward = loss
 
@@ -72,7 +72,7 @@ class LogicLoss(ExactQueries, Reporting):
         """Each rule's own unweighted loss, by name."""
         inputs = Inputs()
         part = self._loss_part(inputs, objectives.per_rule, positional, bindings, quantify, reduction, post_processing)
-        losses = planner.run(self._plans, self, (inputs.mode(), None, part), inputs)
+        losses = planner.run(self._plans, self, inputs.key(part), inputs)
         return dict(zip([rule.name for rule in self._definition.rules], losses))
 
     def satisfaction(self, /, *positional: Any, quantify: str = "forall", **bindings: Any) -> Tensor:

@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from logicc.compiler import kernels
-from logicc.compiler import tensors as t
-from logicc.compiler.nodes import Node, Site, grouped
-from logicc.compiler.normal import Gate, gate, over_cases, quant
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.nodes import Node, grouped
+from logicc.compiler.graph.normal_forms import Gate
+from logicc.compiler.normal.laws import gate, over_cases, quant
 from logicc.compiler.planner import Goal
-from logicc.compiler.resolve import Resolved
+from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.results import all_rules, by_row, rule_truths, shared_batch
-from logicc.compiler.spaces import Spaces
+from logicc.compiler.runtime import kernels
+from logicc.compiler.runtime.site import Site
+from logicc.compiler.spaces.graded import Spaces
 from logicc.tnorms.operators import BOUNDED_AND, PRODUCT, SUM, Aggregate
 
 _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of the whole is the sum of the parts'

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from logicc.errors import LimitError, LogicError
-from logicc.programs.herbrand import Grounding
+from logicc.programs.herbrand import Grounding, consequences
 
 _MOST_LEVELS = 16
 _SATURATED = 80  # a sigmoid's slope times its gap: at the gap's ends it is within 1e-17 of 0 and 1
@@ -50,9 +50,7 @@ class Embedding:
         return self._image(self.atoms(x))
 
     def _image(self, true: set[str]) -> Fraction:
-        return self._rep(
-            {head for head, positive, negative in self._clauses if positive <= true and negative.isdisjoint(true)}
-        )
+        return self._rep(consequences(self._clauses, true))
 
     def approximate(self) -> nn.Sequential:
         """A float64 network from shape (..., 1) to the same. m steps from any start reach the supported model."""

@@ -103,7 +103,7 @@ class Grounding:
             )
 
     def step(self, true: AbstractSet[str]) -> set[str]:
-        return {head for head, positive, negative in self.clauses if positive <= true and negative.isdisjoint(true)}
+        return consequences(self.clauses, true)
 
     @cached_property
     def graph(self) -> dict[str, list[str]]:
@@ -199,3 +199,7 @@ def _derive(clauses: Sequence[GroundClause], true: set[str]) -> None:
             missing[position].discard(head)
             if not missing[position]:
                 derived.append(clauses[position].head)
+
+
+def consequences(clauses: Iterable[GroundClause], true: AbstractSet[str]) -> set[str]:
+    return {head for head, positive, negative in clauses if positive <= true and negative.isdisjoint(true)}

@@ -31,9 +31,9 @@ def show(term: Term) -> str:
     return term[0] if len(term) == 1 else f"{term[0]}({','.join([show(part) for part in term[1:]])})"
 
 
-def subterms(atom: Term, depth: int = 0) -> Iterator[tuple[Term, int]]:
+def subterms(atom: Term) -> Iterator[tuple[Term, int]]:
     """The atom's arguments and their parts, each with the number of function symbols around it."""
-    stack = [(part, depth) for part in atom[:0:-1]]
+    stack = [(part, 0) for part in atom[:0:-1]]
     while stack:
         term, depth = stack.pop()
         yield term, depth

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from logicc.tnorms.numerics import LOG_ZERO, Dims, can_peek, leading, least
+from logicc.tnorms.execution import can_peek, least
+from logicc.tnorms.numerics import LOG_ZERO, Dims, leading
 from logicc.tnorms.operators import OfSum, Operator, Reducer, duals
 
 _FEW, _LARGEST_LOG = 16, 600

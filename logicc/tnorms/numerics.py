@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logicc.tnorms.execution import can_peek, is_traced, least
+
 Dims = tuple[int, ...]
 
 LOG_ZERO = -1e20  # finite, so that differences and gradients never become NaN
@@ -19,28 +21,6 @@ LOG_FLOOR = -100.0  # what a truth of exactly 0 counts as in a loss, as in BCELo
 TINY = 1e-18  # the gradient of b / a divides by its square, which float32 must hold
 _SHORT_NORM = 2**15  # a norm is fewer operations than a mean, but over more entries it is less precise
 _LINEAR_BELOW = -40.0  # a disjunction of truths under exp(-40) is their sum, to full precision
-
-
-def can_peek(tensor: Tensor) -> bool:
-    """Whether reading a value costs nothing: no device to wait for, and no tracer watching."""
-    return tensor.is_cpu and not is_traced() and type(tensor) is Tensor
-
-
-def least(tensor: Tensor) -> float:
-    return (tensor.data.min() if tensor.dim() else tensor).item() if tensor.numel() else math.inf
-
-
-def is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-
-
-def without_autocast(function: Callable[..., Tensor], first: Any, *rest: Any) -> Tensor:
-    """Call a matrix product in full precision."""
-    device = "cpu" if rest[0].is_cpu else rest[0].device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
-        with torch.autocast(device, enabled=False):
-            return function(first, *rest)
-    return function(first, *rest)
 
 
 def leading(values: Tensor, dims: Dims) -> Tensor:
@@ -178,3 +158,11 @@ def log_excess(log_a: Tensor, log_not_a: Tensor, log_b: Tensor, log_not_b: Tenso
     """log(1 - min(1, b / a)), from a - b = a(1 - b) - (1 - a)b, which also holds up near 1."""
     gap = (log_not_a + log_b) - (log_a + log_not_b)
     return torch.where(is_log_zero(log_a), LOG_ZERO, log_not_b + log_complement(gap.clamp(max=0)))
+
+
+def log_ratio_from_zero(log_a: Tensor, log_b: Tensor) -> Tensor:
+    return torch.where(is_log_zero(log_a), 0, log_ratio(log_a, log_b))
+
+
+def where_log_zero(log: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    return torch.where(is_log_zero(log), then, otherwise)

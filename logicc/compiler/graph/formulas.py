@@ -1,0 +1,106 @@
+"""Nodes that stand for resolved formulas. They mean the same in every back end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from logicc.compiler.graph.nodes import Node, axes_of
+from logicc.compiler.graph.tensors import Axis, Read, const
+from logicc.compiler.runtime.site import Site
+
+LOGITS = ("sigmoid", "softmax", "exp")
+CATEGORICAL = ("softmax", "exclusive")
+
+
+class Atom(Read):
+    """A read that gives a truth value."""
+
+    reading: str  # "crisp", "probability", "exclusive", or an activation
+    label: tuple[str, ...]  # the predicate and its free inputs: two names for one tensor are still two atoms
+    guarded: bool  # under a `where`, so its source may hold anything outside the kept cases
+    site: Site
+
+
+class Known(Node):
+    """True or false."""
+
+    value: bool
+
+
+class Comparison(Node):
+    sign: str
+    left: Node
+    right: Node
+    graded: bool | None  # on floats; None if that is known only once a function has run
+    site: Site | None
+
+
+class Connective(Node):
+    kind: str  # a syntax tree's kind, or "within": false unless its first, crisp, operand holds
+    operands: tuple[Node, ...]
+    k: int | None
+
+
+class Shown(Node):
+    """A variable as a report names it."""
+
+    name: str
+    term: Node
+    labels: tuple[Any, ...] | None
+
+
+class Quantifier(Node):
+    kind: str
+    over: tuple[Axis, ...]
+    guards: tuple[Node, ...]
+    body: Node
+    listed: bool  # all its domains are
+    k: int | None
+    p: Node | None
+    scale: Node | None  # how many cases each sampled one stands for
+    shown: tuple[Shown, ...]
+    site: Site
+
+    def free_axes(self) -> frozenset[Any]:
+        return axes_of(self.children) - frozenset(self.over)
+
+
+class Classes(Quantifier):
+    """A formula over softmax terms: `exists` a class for each of `atoms` such that the body holds."""
+
+    @property
+    def atoms(self) -> tuple[Any, ...]:
+        assert isinstance(self.body, Connective)
+        return self.body.operands[: len(self.over)]
+
+
+def quantifier(
+    kind: str, over: tuple[Axis, ...], guards: tuple[Node, ...], body: Node, site: Site, k: Any = None
+) -> Node:
+    return Quantifier(kind, over, guards, body, False, k, None, None, (), site)
+
+
+def conjuncts(formula: Node) -> tuple[Node, ...]:
+    return formula.operands if isinstance(formula, Connective) and formula.kind == "and" else (formula,)
+
+
+@dataclass
+class Usage:
+    """What resolving learns about a whole plan."""
+
+    calls: dict[Node, set[Any]] = field(default_factory=dict)  # the ways in which each table is read
+    whole_calls: set[Node] = field(default_factory=set)  # those whose whole table is needed, and is small
+    guarded_models: set[Node] = field(default_factory=set)
+    domains: set[Node] = field(default_factory=set)  # the tensors that quantifiers walk
+
+
+def in_range(index: Node, limit: Node) -> list[Node]:
+    return [Comparison(">=", index, const(0), False, None), Comparison("<", index, limit, False, None)]
+
+
+def subformulas(formula: Node) -> tuple[Node, ...]:
+    """Those that are graded. Guards are not."""
+    if isinstance(formula, Connective):
+        return formula.operands
+    return (formula.body,) if isinstance(formula, Quantifier) else ()

@@ -1,0 +1,141 @@
+"""The base of the compiler's expression graph, in which equal nodes are one object."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar, dataclass_transform
+
+import torch
+
+from logicc.budgets import deep_recursion
+
+NO_AXES: frozenset[Any] = frozenset()
+_tables: list[dict[Any, Any]] = []
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+@contextmanager
+def building(table: dict[Any, Any]) -> Iterator[None]:
+    """Make nodes in `table`. Tensors made here are ordinary ones, whatever mode the caller is in."""
+    with deep_recursion(), torch.inference_mode(False):
+        _tables.append(table)
+        try:
+            yield
+        finally:
+            _tables.pop()
+
+
+def current_table() -> dict[Any, Any]:
+    return _tables[-1]
+
+
+@dataclass_transform(eq_default=False)
+class _Shared(type):
+    def __init__(cls, *definition: Any) -> None:
+        super().__init__(*definition)
+        if cls.__name__ != "Node":
+            dataclass(eq=False, repr=False)(cls)  # type: ignore[arg-type]
+
+    def __call__(cls, *fields: Any) -> Any:
+        table, key = _tables[-1], (cls, *fields)
+        node = table.get(key)
+        if node is None:
+            node = super().__call__(*fields)
+            node.fields, node.children = fields, _nodes_in(fields, [])
+            node.axes, node.fixed = node.free_axes(), node.is_fixed()
+            node.serial = len(table)
+            table[key] = node
+        return node
+
+
+def _nodes_in(values: tuple[Any, ...], found: list[Node]) -> list[Node]:
+    for value in values:
+        if isinstance(value, Node):
+            found.append(value)
+        elif type(value) is tuple:
+            _nodes_in(value, found)
+    return found
+
+
+class _Derived:
+    fields: tuple[Any, ...]
+    children: list[Node]
+    axes: frozenset[Any]  # the free ones
+    fixed: bool  # depends on sizes alone, not on any tensor's values
+    serial: int
+
+
+class Node(_Derived, metaclass=_Shared):
+    """Subclasses are dataclasses, and are called with every field, by position."""
+
+    def free_axes(self) -> frozenset[Any]:
+        return axes_of(self.children)
+
+    def is_fixed(self) -> bool:
+        return all(child.fixed for child in self.children)
+
+    def rebuilt(self, fields: Iterable[Any]) -> Node:
+        return type(self)(*fields)
+
+
+def axes_of(nodes: Iterable[Node]) -> frozenset[Any]:
+    axes = NO_AXES
+    for node in nodes:
+        if not node.axes <= axes:
+            axes = axes | node.axes if axes else node.axes
+    return axes
+
+
+def walk(roots: Iterable[Node], enter: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:
+    """Each node under `roots` once, parents first, going below only those that `enter` accepts."""
+    seen: set[Node] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            yield node
+            if enter(node):
+                stack.extend(node.children[::-1])
+
+
+def substitute(
+    value: Any, mapping: Mapping[Any, Node], prepare: Callable[[Any, Any], Node | None] | None = None
+) -> Any:
+    """A node, or tuple of them, with the keys of `mapping` replaced. `prepare` may take a node over."""
+    axes = axes_of(mapping)
+    done: dict[Node, Node] = dict(mapping)
+
+    def visit(part: Any) -> Any:
+        if type(part) is tuple:
+            return tuple([visit(item) for item in part])
+        if not isinstance(part, Node) or axes and not part.axes & axes:
+            return part
+        if part not in done:
+            done[part] = (prepare and prepare(part, visit)) or part.rebuilt(visit(part.fields))
+        return done[part]
+
+    return visit(value) if mapping else value
+
+
+def remembered(method: _Method) -> _Method:
+    """Run a method once for each set of arguments, so that a pass is linear in the shared graph."""
+
+    @wraps(method)
+    def lookup(self: Any, *arguments: Any) -> Any:
+        key = (method, *arguments)
+        if key not in self.memo:
+            self.memo[key] = method(self, *arguments)
+        return self.memo[key]
+
+    return lookup  # type: ignore[return-value]
+
+
+def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
+    groups: dict[Any, list[Any]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups

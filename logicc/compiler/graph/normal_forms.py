@@ -1,0 +1,114 @@
+"""Nodes that stand for formulas in one back end's operators, with negation at the leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from logicc.compiler.graph.formulas import Atom, Connective
+from logicc.compiler.graph.nodes import Node, axes_of, remembered
+from logicc.compiler.graph.tensors import Axis
+from logicc.compiler.runtime.site import Site
+from logicc.tnorms.operators import Operator
+
+
+class Literal(Node):
+    atom: Atom
+    positive: bool
+
+
+class Crisp(Node):
+    """A resolved formula that is evaluated classically."""
+
+    formula: Node
+
+
+class Logarithm(Node):
+    """A truth value whose logarithm is given: a float comparison, or an exact probability."""
+
+    log: Node
+    guarded: bool  # its terms must be kept clear of the cases that a guard leaves out
+
+
+class Complement(Node):
+    operand: Node
+
+
+class Gate(Node):
+    operator: Operator
+    operands: tuple[Node, ...]
+    weights: tuple[float, ...] | None
+    p: Node | None
+
+
+class Quant(Node):
+    operator: Operator
+    over: tuple[Axis, ...]
+    guards: tuple[Node, ...]
+    body: Node
+    p: Node | None
+    scale: Node | None
+    site: Site
+
+    def free_axes(self) -> frozenset[Any]:
+        return axes_of(self.children) - frozenset(self.over)
+
+
+class Ratio(Node):
+    """min(1, conclusion / premise); if lenient, 1 - premise where the conclusion is 0."""
+
+    premise: Node
+    conclusion: Node
+    lenient: bool
+
+
+class Applied(Node):
+    """A function of truth values about which nothing is known."""
+
+    function: Callable[..., Any]
+    operands: tuple[Node, ...]
+
+
+class Either(Node):
+    """`then` in the cases where the resolved formula `test` holds, and `otherwise` in the rest."""
+
+    test: Node
+    then: Node
+    otherwise: Node
+    assumed: bool  # `then` may be taken on trust, since computing it raises a doubt if the test fails
+
+
+class Negation:
+    """1 - x, in a form that keeps its precision."""
+
+    def __init__(self) -> None:
+        self.memo: dict[Any, Any] = {}
+
+    @remembered
+    def negate(self, node: Node) -> Node:
+        match node:
+            case Literal(atom, positive):
+                return Literal(atom, not positive)
+            case Crisp(formula):
+                return Crisp(Connective("not", (formula,), None))
+            case Complement(operand):
+                return operand
+            case Either(test, then, otherwise, assumed):
+                return Either(test, self.negate(then), self.negate(otherwise), assumed)
+            case Gate(operator, operands, weights, p) if operator.dual:
+                return Gate(operator.dual, tuple([self.negate(operand) for operand in operands]), weights, p)
+            case Quant(operator, over, guards, body, p, scale, site) if operator.dual:
+                return Quant(operator.dual, over, guards, self.negate(body), p, scale, site)
+        return Complement(node)
+
+
+def parts_of(node: Node) -> tuple[Node, ...]:
+    """The operands of a node in normal form."""
+    match node:
+        case Gate(_, operands) | Applied(_, operands):
+            return operands
+        case Quant(_, _, _, operand) | Complement(operand):
+            return (operand,)
+        case Ratio(a, b) | Either(_, a, b):
+            return a, b
+    return ()

@@ -1,0 +1,140 @@
+"""Rewrites that change which cases a quantifier walks. Each replaces an axis by a term over another."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import Comparison, in_range
+from logicc.compiler.graph.nodes import Node, substitute, walk
+from logicc.compiler.graph.tensors import Axis, Const, const
+from logicc.compiler.runtime import algebra
+from logicc.compiler.runtime.site import Site
+
+Axes = tuple[Axis, ...]
+
+
+def reindexed(parts: Any, mapping: Mapping[Any, Node], moves: Callable[[Node], bool]) -> Any:
+    """Substitute for axes. A model call that `moves` is made on the new cases, not read from its table."""
+
+    def move_call(node: Node, visit: Callable[[Any], Any]) -> Node | None:
+        if not (isinstance(node, t.Read) and isinstance(node.source, t.Output)):
+            return None
+        call = node.source.call
+        old = node.indices[: len(call.dims)]
+        if not moves(call) or visit(old) == old:
+            return None
+        leaves = reindexed(call.leaves, dict(zip(call.dims, visit(old))), moves)
+        moved, indices = make_call(call.model, call.layout, leaves)
+        source = t.Output(moved, *node.source.fields[1:])
+        return node.reading_from(source, (*indices, *visit(node.indices[len(old) :])))
+
+    return substitute(parts, mapping, move_call)
+
+
+def on_cases(over: Axes, cases: Node, count: Node, parts: Any, moves: Callable[[Node], bool]) -> tuple[Axes, Any]:
+    """Walk only `cases`, which has a row of positions for each axis."""
+    axis = Axis(count, (over[0].tag, "cases"), max(axis.rank for axis in over))
+    rows = [t.Table(t.whole(operator.getitem, cases, i), 1, count, None, None) for i in range(len(over))]
+    mapping = {old: t.select(row, [axis]) for old, row in zip(over, rows)}
+    return (axis,), reindexed(parts, mapping, moves)
+
+
+def _span(first: int, *stops: int) -> int:
+    return max(0, min(stops) - first)
+
+
+def shrunk(over: Axes, bounds: tuple[Any, ...], parts: Any) -> tuple[Axes, tuple[Any, ...], Any]:
+    """Shorten each axis to where its shifted indices fit, so that `A(t + 1)` is a view. Other bounds stay."""
+    for position, axis in enumerate(over):
+        shifts = [(index, limit) for index, limit in bounds if _shift(index, axis) is not None]
+        if shifts:
+            first = max(0, *[-(_shift(index, axis) or 0) for index, _ in shifts])
+            stops = [t.size(operator.sub, limit, _shift(index, axis)) for index, limit in shifts]
+            short = Axis(t.size(_span, first, axis.size, *stops), axis.tag, axis.rank)
+            bounds = tuple([bound for bound in bounds if bound not in shifts])
+            parts = substitute(parts, {t.clamped(*bound): bound[0] for bound in shifts})
+            bounds, parts = substitute((bounds, parts), {axis: t.offset(short, const(first))})
+            over = (*over[:position], short, *over[position + 1 :])
+    return over, bounds, parts
+
+
+def _shift(index: Node, axis: Axis) -> int | None:
+    if isinstance(index, t.Offset) and index.base is axis and isinstance(index.start, Const):
+        return index.start.value
+    return 0 if index is axis else None
+
+
+def linear_form(term: Node) -> dict[Node, Any]:
+    """A term as a sum of coefficients times other terms. The constant is the coefficient of 1."""
+    form: dict[Node, Any] = {}
+    stack: list[tuple[Node, Any]] = [(term, 1)]
+    while stack:
+        node, factor = stack.pop()
+        sign = node.function.__name__ if isinstance(node, t.Calc) else None
+        a, b = node.children[:2] if sign in ("+", "-", "*") or isinstance(node, t.Offset) else (node, node)
+        if sign in ("+", "-") or isinstance(node, t.Offset):
+            stack += [(b, -factor if sign == "-" else factor), (a, factor)]
+        elif sign == "*" and (isinstance(a, Const) or isinstance(b, Const)):
+            number, other = (a, b) if isinstance(a, Const) else (b, a)
+            stack.append((other, factor * number.fields[0]))
+        else:
+            key, factor = (const(1), factor * node.value) if isinstance(node, Const) else (node, factor)
+            form[key] = form.get(key, 0) + factor
+    return {key: factor for key, factor in form.items() if factor}
+
+
+def difference(comparison: Comparison) -> dict[Node, Any]:
+    return linear_form(t.calc(algebra.arithmetic("-"), comparison.left, comparison.right))
+
+
+def solved(over: Axes, guards: tuple[Node, ...], parts: Any) -> tuple[Axes, tuple[Node, ...], Any]:
+    """Solve each guard such as `i + j == s` for one of its variables, whose axis then disappears."""
+    for position, guard in enumerate(guards):
+        if not (isinstance(guard, Comparison) and guard.sign == "==" and guard.graded is False):
+            continue
+        form = difference(guard)
+        for axis in reversed(over):
+            rest = {term: factor for term, factor in form.items() if term is not axis}
+            if form.get(axis) not in (1, -1) or any(axis in term.axes for term in rest):
+                continue
+            if not all(isinstance(factor, int) and abs(factor) < 2**62 for factor in rest.values()):
+                continue
+            site = guard.site or Site.NOWHERE
+            total = _sum({term: -factor * form[axis] for term, factor in rest.items()}, site)
+            value = t.calc(algebra.common_value, total)
+            mapping = {axis: t.clamped(value, axis.size)}
+            guards = (*guards[:position], *in_range(value, axis.size), *guards[position + 1 :])
+            others = tuple([other for other in over if other is not axis])
+            return solved(others or (Axis(const(1), axis.tag, t.SHORT),), *substitute((guards, parts), mapping))
+    return over, guards, parts
+
+
+def _sum(form: dict[Node, int], site: Site) -> Node:
+    total = const(form.pop(const(1), 0))
+    for term, factor in sorted(form.items(), key=lambda pair: pair[1] < 0):
+        scaled = term if abs(factor) == 1 else t.calc(algebra.arithmetic("*"), term, abs(factor))
+        if total is const(0) and factor > 0:
+            total = scaled
+        else:
+            total = t.calc(algebra.arithmetic("+" if factor > 0 else "-"), total, scaled, site=site)
+    return total
+
+
+def make_call(runner: Node, layout: Any, leaves: tuple[Node, ...]) -> tuple[t.Call, list[Node]]:
+    """A call on the leaves' own axes, in order of first use, and what indexes each of its dimensions."""
+    index_of: dict[Node, Node] = {}
+    for node in list(walk(leaves, lambda node: bool(node.axes))):
+        # P(x[t]) and P(x[t + 1]) are one call on all of x, read in two places.
+        if isinstance(node, t.Clamped) and isinstance(shifted := node.operands[0], t.Offset):
+            axis = Axis(node.operands[1], ("shifted", node.serial), shifted.base.rank)
+            unshifted = substitute(leaves, {node: axis})
+            if not any(shifted.base in leaf.axes for leaf in unshifted):
+                leaves, index_of[axis] = unshifted, node
+    axes = [node for node in walk(leaves, lambda node: bool(node.axes)) if isinstance(node, Axis)]
+    axes.sort(key=lambda axis: axis.rank > t.SHORT)
+    dims = t.canonical(axes)
+    call = t.Call(runner, dims, layout, substitute(leaves, dict(zip(axes, dims))))
+    return call, [index_of.get(axis, axis) for axis in axes]

@@ -1,0 +1,1 @@
+"""From tensors with named axes to a plan of operations."""

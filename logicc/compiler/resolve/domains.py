@@ -1,0 +1,204 @@
+"""Resolves a quantifier's variables: each binder becomes one axis."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.nodes import Node, axes_of
+from logicc.compiler.graph.tensors import Axis, Const, const
+from logicc.compiler.resolve.scope import Term
+from logicc.compiler.resolve.terms import Pending, Terms
+from logicc.compiler.runtime import algebra, kernels
+from logicc.compiler.runtime.signature import TensorEntry
+from logicc.logic.quantifiers import Binder, Quantified
+from logicc.logic.tree import Expr
+
+
+class Domains(Terms):
+    def bind(self, binder: Binder, quantifier: Quantified) -> tuple[Axis, list[Term], bool]:
+        """The binder's axis, a term for each of its variables, and whether its domain is listed."""
+        names = [variable.name for variable in binder.variables]
+        classes = [self.indexed_classes(name, quantifier) for name in names]
+        if binder.label == "zip":
+            return (*self.zipped(binder), False)
+        domain = binder.domain
+        if domain is None:
+            may_be_bound = self.environment.lenient and not self.is_index(names[0], quantifier)
+            if self.entry(names[0]) is None and not may_be_bound:
+                return (*self.indexing(classes[0]), False)
+            domain = binder.variables[0]
+        elif domain.kind == "name" and domain.label in self.variables:
+            return (*self.over_term(domain, binder), False)
+        if domain.kind == "name":
+            return self.over_entry(domain, binder, quantifier)
+        if domain.kind == "range":
+            start, stop = [self.whole_number(part) for part in domain.children]
+            return (*self.over_range(start, stop, domain.label, binder), True)
+        if domain.kind == "values":
+            return (*self.over_values(domain.label[0], binder), True)
+        if domain.kind == "terms":
+            rows = [item.children if item.kind == "terms" else item for item in domain.children]
+            axis = self.new_axis(const(len(rows)), t.SHORT)
+            columns = zip(self.columns(rows, binder), classes)
+            return axis, [self.listed([self.term(e, known) for e in c], axis, binder) for c, known in columns], True
+        return (*self.over_term(domain, binder), False)
+
+    def is_index(self, name: str, quantifier: Quantified) -> bool:
+        indices: list[Expr] = []
+        for node in quantifier.walk():
+            if node.kind in ("apply", "item"):
+                symbol = self.environment.symbols.get(node.children[0].label) if node.kind == "apply" else None
+                indices += node.children[1 + (symbol.model.inputs if symbol else 0) :]
+        for index in indices:
+            indices += index.children if index.kind in ("arithmetic", "unary") else ()
+        return any(index.kind == "name" and index.label == name for index in indices)
+
+    def indexed_classes(self, name: str, quantifier: Quantified) -> tuple[Any, ...] | None:
+        """The classes of the first predicate that has the variable as its last selector."""
+        symbols = self.environment.symbols
+        if not any(symbol.model.classes for symbol in symbols.values()):
+            return None
+        for node in quantifier.walk():
+            if node.kind == "apply" and node.children[-1].kind == "name" and node.children[-1].label == name:
+                symbol = symbols.get(node.children[0].label)
+                if symbol and symbol.model.classes and len(node.children) > symbol.model.inputs + 1:
+                    return symbol.model.classes
+        return None
+
+    def indexing(self, classes: tuple[Any, ...] | None) -> tuple[Axis, list[Term]]:
+        size = Pending(len, (const(self.depth),), None)
+        self.witnesses[size] = []
+        axis = self.new_axis(size, t.SHORT)
+        return axis, [Term(axis, "int", classes=classes)]
+
+    def zipped(self, binder: Binder) -> tuple[Axis, list[Term]]:
+        axes: list[Axis] = []
+
+        def shared(size: Node, rank: int) -> Axis:
+            axes.append(axes[0] if axes else self.new_axis(size, rank))
+            return self.paired(axes[0], size, tuple([variable.name for variable in binder.variables]), binder)
+
+        terms = []
+        for variable in binder.variables:
+            entry = self.required(variable.name, variable, "a zipped variable")
+            if entry[0] in ("listed", "range"):
+                raise self.site(variable).error("zip pairs tensors. For lists, use a domain of tuples.")
+            terms.append(
+                self.individuals(variable.name, entry[1] if entry[0] == "variable" else entry, variable, shared)
+            )
+        return axes[0], terms
+
+    def over_entry(self, domain: Expr, binder: Binder, quantifier: Quantified) -> tuple[Axis, list[Term], bool]:
+        entry = self.required(domain.label, domain, "a domain")
+        is_listed = entry[0] != "variable"
+        while entry[0] in ("variable", "constant"):
+            entry = entry[1]
+        if entry[0] == "range" and is_listed:
+            return (*self.over_range(const(entry[1].start), const(entry[1].stop), entry[1].step, binder), True)
+        if entry[0] == "listed":
+            return (*self.over_values(entry[1], binder), True)
+        if entry[0] == "bundle" and entry[1] is list:
+            axis = self.new_axis(const(len(entry[3])), t.SHORT)
+            rows = [self.rows(domain.label, part, domain, lambda source: None) for part in entry[3]]
+            columns = self.columns([row.bundle[2] if row.bundle else row for row in rows], binder)
+            return axis, [self.listed(column, axis, binder) for column in columns], True
+        known = TensorEntry.of(entry)
+        if known and known.dtype == torch.bool and self.is_index(binder.variables[0].name, quantifier):
+            raise self.site(domain).error(
+                f"{domain} is a mask, not a list of indices. Write `forall i where {domain}(i)`."
+            )
+        row = self.individuals(domain.label, entry, domain, self.new_axis)
+        assert row.axis is not None
+        self.usage.domains.update(
+            getattr(part.node, "source", part.node) for part in (row.bundle[2] if row.bundle else [row])
+        )
+        return row.axis, self.unpacked(row, binder), False
+
+    def over_term(self, domain: Expr, binder: Binder) -> tuple[Axis, list[Term]]:
+        term = self.number(domain)
+        rows = t.as_select(term.node)
+        axis = self.new_axis(t.size_of(rows.source, len(rows.indices), self.site(domain)), t.LONG)
+        return axis, self.unpacked(Term(t.item(rows, axis), term.kind), binder)
+
+    def unpacked(self, row: Term, binder: Binder) -> list[Term]:
+        count, site = len(binder.variables), self.site(binder.children[-1])
+        if count == 1:
+            return [row]
+        if row.bundle:
+            return [column[0] for column in self.columns([row.bundle[2]], binder)]
+        rows = t.as_select(row.node)
+        width = t.size_of(rows.source, len(rows.indices), site)
+        source = t.Same(kernels.with_width, (rows.source, width, const(count)), site)
+        return [Term(t.Select(source, (*rows.indices, const(i)), site), row.kind) for i in range(count)]
+
+    def whole_number(self, expr: Expr) -> Node:
+        """A bound of a range, as a Python number."""
+        if expr.kind == "arithmetic" and "/" not in expr.label:
+            value = self.whole_number(expr.children[0])
+            for sign, part in zip(expr.label, expr.children[1:]):
+                other = self.whole_number(part)
+                both = isinstance(value, Const) and isinstance(other, Const)
+                folded = both and self.arithmetic(sign, Term(value, "int"), Term(other, "int"), expr).node
+                value = folded or t.size(algebra.SIGNS[sign], value, other)
+            return value
+        term = self.term(expr)
+        if self.environment.lenient and term.python is None and expr.label not in self.variables:
+            return t.size(operator.index, term.node)
+        if term.kind != "int" or term.python is None:
+            raise self.site(expr).error(
+                f"The bounds of a range are whole Python numbers, and `{expr}` is not one. "
+                "For a bound that varies, add a guard: `where i < n`."
+            )
+        return t.size(operator.index, term.python)
+
+    def over_range(self, start: Node, stop: Node, step: int, binder: Binder) -> tuple[Axis, list[Term]]:
+        self.columns([0], binder)
+        axis = self.new_axis(t.size(kernels.range_length, start, stop, step), t.SHORT)
+        node = t.offset(axis if step == 1 else t.calc(algebra.arithmetic("*"), axis, step), start)
+        known = isinstance(start, Const) and isinstance(stop, Const)
+        values = range(start.fields[0], stop.fields[0], step) if known else None
+        return axis, [Term(node, "int", values=values, axis=axis)]
+
+    def over_values(self, values: Sequence[Any], binder: Binder) -> tuple[Axis, list[Term]]:
+        axis = self.new_axis(const(len(values)), t.SHORT)
+        return axis, [
+            _plain_values(tuple(column), axis, len(binder.variables) == 1) for column in self.columns(values, binder)
+        ]
+
+    def columns(self, rows: Sequence[Any], binder: Binder) -> list[Sequence[Any]]:
+        count = len(binder.variables)
+        if count == 1:
+            return [rows]
+        if not all(isinstance(row, tuple) and len(row) == count for row in rows):
+            raise self.site(binder.children[-1]).error(
+                f"{count} variables walk the rows of this domain, so each row needs {count} values. "
+                "For all combinations, write `forall x, y in D`, or nest one ForAll in another."
+            )
+        return [[row[i] for row in rows] for i in range(count)]
+
+    def listed(self, terms: Sequence[Term], axis: Axis, binder: Binder) -> Term:
+        if all(isinstance(term.python, Const) for term in terms):
+            return _plain_values(tuple([term.node.fields[0] for term in terms]), axis)
+        site = self.site(binder.children[-1])
+        if any(term.kind == "text" or term.bundle for term in terms):
+            raise site.error("A listed domain holds plain values or tensors, not both. Quote class names.")
+        axes = t.in_order(axes_of(term.node for term in terms))
+        source = t.Stack(tuple([t.Closed(axes, term.node) for term in terms]), site)
+        kinds = {term.kind for term in terms}
+        return Term(t.select(source, [axis, *axes]), kinds.pop() if len(kinds) == 1 else "float")
+
+
+def _plain_values(values: tuple[Any, ...], axis: Axis, alone: bool = True) -> Term:
+    """A run of integers indexes as a view; but beside columns that are gathered, one layout for all is faster."""
+    kinds = set(map(type, values))
+    if alone and kinds <= {int} and values and values == tuple(range(values[0], values[0] + len(values))):
+        return Term(t.offset(axis, const(values[0])), "int", values=values, axis=axis)
+    if kinds <= {int, bool, float}:
+        kind = "float" if float in kinds else "int"
+        return Term(t.select(t.table(values), [axis]), kind, values=values, axis=axis)
+    return Term(axis, "text", values=values, axis=axis)

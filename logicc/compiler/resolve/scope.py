@@ -1,0 +1,198 @@
+"""What the names in a rule stand for while it is resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from logicc.compiler.graph.nodes import Node, walk
+from logicc.compiler.graph.tensors import (
+    BATCH,
+    LONG,
+    SHORT,
+    Axis,
+    Input,
+    Size,
+    Table,
+    Unbound,
+    as_tensor,
+    calc,
+    const,
+    gathered,
+    offset,
+    select,
+    size_of,
+)
+from logicc.compiler.runtime import algebra, lookup
+from logicc.compiler.runtime.collectives import own_length
+from logicc.compiler.runtime.signature import SHARDED, TensorEntry
+from logicc.compiler.runtime.site import Site
+from logicc.errors import LogicError
+from logicc.grounding.models import Model
+from logicc.logic.tree import Expr
+
+ONE_PREDICATE, ONE_INPUT = "<predicate>", "<input>"  # the names in the one-Predicate form
+
+
+class Symbol(NamedTuple):
+    model: Model
+    reader: Node  # the Predicate or Function at run time
+    runner: Node  # the first one that has the same callable
+
+
+@dataclass(frozen=True)
+class Term:
+    """A resolved term. `kind` is "int", "float", "text", or "any" for what a function returns."""
+
+    node: Node
+    kind: str
+    python: Node | None = None  # the plain value that a model gets in its place
+    values: tuple[Any, ...] | range | None = None  # of a listed variable, by position along `axis`
+    axis: Axis | None = None
+    classes: tuple[Any, ...] | None = None  # the names of its values
+    computed: bool = False
+    classifier: str | None = None  # a bare model whose whole vector of class scores is in it
+    bundle: tuple[Any, Any, tuple[Term, ...]] | None = None  # container type, keys and parts
+
+
+@dataclass
+class Environment:
+    """The symbols of one loss or expression. With no `entries`, a name that has no model is assumed bound."""
+
+    symbols: Mapping[str, Symbol]
+    entries: Mapping[str, Any]
+    constants: frozenset[str]  # tensors given in `predicates`: as terms they are single individuals
+    lenient: bool = False
+    used: dict[str, None] = field(default_factory=dict)
+    classes_used: set[str] = field(default_factory=set)
+    atoms: dict[Any, Any] = field(default_factory=dict)  # those resolved so far
+
+
+class Scope:
+    """Turns bindings into nodes, and keeps the batch axis of the rule at hand."""
+
+    def __init__(self, environment: Environment, rule: Expr) -> None:
+        self.environment, self.rule = environment, rule
+        self.variables: dict[str, Term] = {}
+        self.batch: Axis | None = None
+        self.batch_name = ""
+        self.free: dict[str, Axis] = {}  # the axes of grounded variables that no quantifier binds
+        self.depth = 0
+
+    def site(self, expr: Expr) -> Site:
+        return Site(self.rule, expr)
+
+    def entry(self, name: str) -> Any:
+        self.environment.used[name] = None
+        return self.environment.entries.get(name)
+
+    def required(self, name: str, expr: Expr, role: str) -> Any:
+        entry = self.entry(name)
+        if entry is None and not self.environment.lenient:
+            if name in (ONE_INPUT, ONE_PREDICATE):
+                raise self.site(expr).error("The input is missing. Pass it as the one positional argument.")
+            raise self.site(expr).error(
+                f"{name} is not bound. It is used as {role}: pass {name}=... at the call, or put it in `predicates`."
+            )
+        return entry or ("unbound", name)
+
+    def is_unknown(self, term: Term) -> bool:
+        """Whether a term comes from a binding that is yet to be given, which might be of any kind."""
+        return self.environment.lenient and any(isinstance(node, Unbound) for node in walk([term.node]))
+
+    def new_axis(self, size: Node, rank: int) -> Axis:
+        self.depth += 1
+        return Axis(size, self.depth, rank)
+
+    def source(self, entry: Any, rank: int | None = None, classes: int | None = None, site: Any = None) -> Node:
+        if entry[0] == "unbound":
+            return Table(Unbound(entry[1]), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
+        slot, ndim, _, first, how_many, _ = TensorEntry(*entry[1:])
+        rank = ndim if rank is None else rank
+        if how_many == SHARDED:
+            counts = Input(first + 1)
+            return gathered(Table(Input(slot), rank, Size(own_length, (counts,), None), classes, site), counts, 0)
+        rows = Size(lookup.dimension, (Input(first), const(0)), Site.NOWHERE) if rank else None
+        return Table(Input(slot), rank, rows, classes, site)
+
+    def batch_axis(self, name: str, source: Node, expr: Expr) -> Axis:
+        return self.join_batch(name, Axis(size_of(source, 0), "batch", BATCH), expr)
+
+    def join_batch(self, name: str, axis: Axis, expr: Expr) -> Axis:
+        if self.batch is None:
+            self.batch, self.batch_name = axis, name
+        return self.paired(self.batch, axis.size, (self.batch_name, name), expr)
+
+    def paired(self, axis: Axis, size: Node, names: tuple[str, ...], expr: Expr) -> Axis:
+        """The axis, for further rows that must be as many as it has."""
+        if axis.size is not size and not self.environment.lenient:
+            raise LengthMismatch(self.site(expr), names, (axis, size))
+        return axis
+
+    def rows(self, name: str, entry: Any, expr: Expr, axis_for: Callable[[Node], Axis | None]) -> Term:
+        """A binding as a term, whose rows lie along the axis that `axis_for` gives for each tensor."""
+        match entry:
+            case ("bundle", container, keys, parts):
+                terms = tuple([self.rows(name, part, expr, axis_for) for part in parts])
+                return Term(const(None), "any", bundle=(container, keys, terms))
+            case ("number", slot, kind):
+                tensor = as_tensor(Input(slot))
+                return Term(tensor, "float" if kind is float else "int", python=Input(slot))
+            case ("value", value):
+                return literal(value)
+            case ("constant", inner):
+                return self.rows(name, inner, expr, lambda source: None)
+            case ("tensor", *_) | ("unbound", _):
+                source = self.source(entry)
+                known = TensorEntry.of(entry)
+                axis = axis_for(source) if known is None or known.rank else None
+                kind = "float" if known and known.dtype.is_floating_point else "int"
+                return Term(select(source, [axis] if axis else []), kind)
+        raise self.site(expr).error(
+            f"{name} is bound to a list, which can only be a domain. For one value in each row, pass a tensor."
+        )
+
+    def individuals(self, name: str, entry: Any, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
+        """A variable over the rows of a binding, which all have one length."""
+        if entry[0] == "range":
+            axis, values = make_axis(const(len(entry[1])), SHORT if len(entry[1]) < 16 else LONG), entry[1]
+            steps = axis if values.step == 1 else calc(algebra.arithmetic("*"), axis, values.step)
+            return Term(offset(steps, const(values.start)), "int", axis=axis)
+        axes: list[Axis] = []
+        known = TensorEntry.of(entry)
+        rank = SHORT + known.rows if known and known.rows != SHARDED else LONG
+
+        def axis_for(source: Node) -> Axis:
+            if not axes:
+                axes.append(make_axis(size_of(source, 0), rank))
+            return self.paired(axes[0], size_of(source, 0), (name,), expr)
+
+        term = self.rows(name, entry, expr, axis_for)
+        if not axes:
+            raise self.site(expr).error(
+                f"{name} is a single value, but a quantifier needs a domain: a list, a range or a tensor of rows."
+            )
+        return Term(term.node, term.kind, axis=axes[0], bundle=term.bundle)
+
+
+class LengthMismatch(Exception):
+    """Plans know no sizes, so whoever has the inputs words this error."""
+
+    def __init__(self, site: Site, names: tuple[str, ...], sizes: tuple[Node, ...]) -> None:
+        self.site, self.names = site, names
+        self.slots = [node.slot for size in sizes for node in walk([size]) if isinstance(node, Input)]
+
+    def worded(self, inputs: Sequence[Any]) -> LogicError:
+        lengths = " and ".join(
+            str(len(inputs[slot]) if hasattr(inputs[slot], "shape") else inputs[slot]) for slot in self.slots
+        )
+        return self.site.error(
+            f"The rows of {' and '.join(self.names)} are paired, but there are {lengths} of them. Nothing "
+            "broadcasts: make the lengths equal, pass a number or a Constant to serve every row, or quantify."
+        )
+
+
+def literal(value: Any) -> Term:
+    kind = "float" if isinstance(value, float) else "int" if isinstance(value, int) else "text"
+    return Term(const(value), kind, python=const(value))

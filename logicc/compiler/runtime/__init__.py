@@ -1,0 +1,1 @@
+"""What runs in a call: the description of its bindings, blocks of steps, and the steps' functions."""

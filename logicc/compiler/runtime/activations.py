@@ -1,0 +1,129 @@
+"""How each reading of a predicate's values gives truth, its logarithm, or a classical answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from logicc.compiler.runtime.algebra import widened
+from logicc.compiler.runtime.checks import Checks
+from logicc.compiler.runtime.site import Site
+from logicc.tnorms.execution import without_autocast
+from logicc.tnorms.numerics import LOG_ZERO, complement, log_complement, safe_log
+
+_FEW_CLASSES = 64
+Step = Callable[[Tensor], Tensor]
+
+
+class Reading(NamedTuple):
+    """Each view is the steps to apply in order. The pairs are for the atom's falsity, then its truth."""
+
+    truth: tuple[tuple[Step, ...], tuple[Step, ...]]
+    log: tuple[tuple[Step, ...], tuple[Step, ...]]
+    holds: Step
+
+
+def softmax(logits: Tensor) -> Tensor:
+    return logits.softmax(-1)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    return logits.log_softmax(-1)
+
+
+def other_classes(shares: Tensor) -> Tensor:
+    """1 - p as the sum of the other classes, which stays precise as p nears 1."""
+    count = shares.shape[-1]
+    if count <= _FEW_CLASSES:
+        others = shares.new_ones((count, count))
+        others.diagonal().zero_()
+        return without_autocast(torch.matmul, shares, others)
+    top = shares > 0.75
+    return torch.where(top, torch.where(top, 0, shares).sum(-1, keepdim=True), 1 - shares)
+
+
+def log_other_classes(logs: Tensor) -> Tensor:
+    top = logs > -0.25
+    rest = torch.where(top, LOG_ZERO, logs)
+    return torch.where(top, rest.logsumexp(-1, keepdim=True), torch.log1p(-rest.exp()))
+
+
+def one_minus_exp(log: Tensor) -> Tensor:
+    return -torch.expm1(log)
+
+
+def is_top_class(values: Tensor) -> Tensor:
+    return values.argmax(-1, keepdim=True) == torch.arange(values.shape[-1], device=values.device)
+
+
+def top_class(values: Tensor) -> Tensor:
+    return values.argmax(-1)
+
+
+def above_zero(logits: Tensor) -> Tensor:
+    return logits > 0
+
+
+def above_half(truth: Tensor) -> Tensor:
+    return truth > 0.5
+
+
+def log_above_half(log: Tensor) -> Tensor:
+    return log.exp() > 0.5
+
+
+def as_float(holds: Tensor, dtype: torch.dtype) -> Tensor:
+    return holds.to(dtype)
+
+
+def log_of_crisp(truth: Tensor) -> Tensor:
+    return (1 - truth) * LOG_ZERO
+
+
+def finite(logits: Tensor) -> Tensor:
+    """Infinite logits, as masks leave them, become certainties that arithmetic can take."""
+    return logits.clamp(LOG_ZERO, -LOG_ZERO)
+
+
+def as_logits(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return widened(values) if values.is_floating_point() else values.to(dtype)
+
+
+def checked_truths(values: Tensor, checks: Checks, site: Site) -> Tensor:
+    def describe(bad: Tensor) -> str:
+        name = site.expr.children[0] if site.expr.children else site.expr
+        return (
+            f"{name} gives {bad[0].item():g}, which is not a truth value in [0, 1]. If it gives logits, declare "
+            'Predicate(..., activation="sigmoid") or "softmax"; leave padding and missing labels out with `where`.'
+        )
+
+    if values.dtype != torch.bool:
+        checks.within(values, 1, describe, site)
+    return widened(values) if values.is_floating_point() else values
+
+
+def checked_flags(values: Tensor, checks: Checks, site: Site) -> Tensor:
+    return checked_truths(values, checks, site).bool()
+
+
+_PLAIN = ((complement,), ()), ((complement, safe_log), (safe_log,))
+READINGS = {
+    "probability": Reading(*_PLAIN, above_half),
+    "exclusive": Reading(*_PLAIN, is_top_class),
+    "sigmoid": Reading(
+        ((torch.neg, torch.sigmoid), (torch.sigmoid,)), ((torch.neg, logsigmoid), (logsigmoid,)), above_zero
+    ),
+    "softmax": Reading(
+        ((softmax, other_classes), (softmax,)), ((log_softmax, log_other_classes), (log_softmax,)), is_top_class
+    ),
+    "exp": Reading(((one_minus_exp,), (torch.exp,)), ((log_complement,), ()), log_above_half),
+}
+
+
+def is_binary(*truths: Any) -> bool:
+    """Whether these are labels: all 0 or 1, and not being trained."""
+    return all(not truth.requires_grad and torch.equal(truth, truth.round()) for truth in truths)

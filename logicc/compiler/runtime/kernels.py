@@ -1,0 +1,93 @@
+"""Steps that make small tensors, or that work out and check sizes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.runtime.left_out import kept_cases
+from logicc.compiler.runtime.site import Site
+from logicc.logic.quantifiers import types_of
+
+
+class Listed:
+    """A long tuple that is hashed once."""
+
+    def __init__(self, values: tuple[Any, ...]) -> None:
+        self.values, self.key = values, (values, types_of(values))
+        self.hash = hash(values)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Listed) and self.key == other.key
+
+
+def make_table(listed: Listed, device: torch.device, dtype: torch.dtype) -> Tensor:
+    tensor = torch.tensor(listed.values, dtype=torch.float64 if float in listed.key[1] else None)
+    return tensor.to(device, torch.long if not listed.values else dtype if tensor.is_floating_point() else None)
+
+
+def as_tensor(number: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.full((), number, device=device, dtype=dtype if isinstance(number, float) else None)
+
+
+def together(*values: Any) -> tuple[Any, ...]:
+    return values
+
+
+def positions(length: int, start: int, device: torch.device) -> Tensor:
+    return torch.arange(start, start + length, device=device)
+
+
+def agreed(names: str, *rest: Any) -> int:
+    *sizes, site = rest
+    if any(other != sizes[0] for other in sizes):
+        raise site.error(f"{names} axes of different lengths: {sizes}. Make them equal, or give a domain.")
+    return sizes[0]
+
+
+def with_width(tensor: Tensor, width: int, variables: int, site: Site) -> Tensor:
+    if width != variables:
+        raise site.error(f"{variables} variables walk rows of {width} values. Transpose the domain, or match them.")
+    return tensor
+
+
+def range_length(start: int, stop: int, step: int) -> int:
+    return max(0, -((start - stop) // step))
+
+
+def shaped(tensor: Tensor, rank: int, classes: int | None, site: Site) -> Tensor:
+    """A table with a last axis of size 1 dropped, if it is one too many, and its classes counted."""
+    if tensor.dim() > rank:
+        tensor = tensor.squeeze(-1)
+    if classes is not None:
+        check_classes(tensor.shape, classes, site)
+    return tensor
+
+
+def check_classes(shape: tuple[int, ...], classes: int, site: Site) -> None:
+    if shape[-1] != classes:
+        raise site.error(
+            f"The predicate has {classes} classes, but its values have shape {tuple(shape)}. "
+            "The last axis needs one entry for each class."
+        )
+
+
+def stack(*rest: Any) -> Tensor:
+    *parts, site = rest
+    if any(part.shape != parts[0].shape for part in parts):
+        shapes = list(dict.fromkeys(tuple(part.shape) for part in parts))
+        raise site.error(f"The values of a listed domain give different shapes: {shapes}. Make them equal.")
+    return torch.stack(parts)
+
+
+def sampled_cases(count: int, device: torch.device, token: Any, *sizes: int) -> Tensor:
+    """`count` random cases, or all of them if there are no more than that."""
+    if math.prod(sizes) <= count:
+        return kept_cases(torch.ones(sizes, dtype=torch.bool)).to(device)
+    return torch.stack([torch.randint(size, (count,), device=device) for size in sizes])

@@ -1,0 +1,176 @@
+"""What a plan depends on in a call's bindings. Sizes are left out, so one plan serves every batch."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.runtime import collectives
+from logicc.errors import LogicError
+from logicc.grounding.constant import rows_of, to_tensor
+from logicc.logic.quantifiers import read_values, types_of
+from logicc.logic.symbols import Individuals
+from logicc.logic.tree import Expr, Held, normal_name
+from logicc.tnorms.execution import is_traced
+
+_FEW, _MANY = 16, 2048
+SHARDED = -1  # in place of how many rows there are
+_CPU = torch.device("cpu")
+_ORDINARY = (Tensor, torch.nn.Parameter)
+
+
+class Mode(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    traced: bool  # no value may be read, and no tensor kept between calls
+
+    @property
+    def reads_freely(self) -> bool:
+        return self.device.type == "cpu" and not self.traced
+
+
+class TensorEntry(NamedTuple):
+    slot: int
+    rank: int
+    dtype: torch.dtype
+    first: int  # the slot of the first tensor that has as many rows
+    rows: int  # 0, 1 or 2 for few to many, or SHARDED
+    narrow: bool  # its last axis, which is not its first, has size 1
+
+    @staticmethod
+    def of(entry: tuple[Any, ...]) -> TensorEntry | None:
+        return TensorEntry(*entry[1:]) if entry[0] == "tensor" else None
+
+
+class Inputs:
+    """Collects a call's values, and describes each as a tuple of plain data:
+
+    ("tensor", *the fields of `TensorEntry`),
+    ("number", slot, type), ("value", value), ("range", range), ("listed", values, types),
+    ("bundle", container type, keys, entries), ("constant", entry), ("variable", entry)
+    """
+
+    sharding = False
+
+    def __init__(self, first: Iterable[Any] = ()) -> None:
+        self.values: list[Any] = list(first)
+        self.compiling = torch.compiler.is_compiling()
+        self.traced = self.compiling or is_traced()
+        self.device = _CPU
+        self.dtype = torch.float32
+        self.entries: dict[int, tuple[Any, ...]] = {}
+        self.lengths: dict[Any, int] = {}
+
+    def key(self, *parts: Any, join: Any = None) -> tuple[Any, ...]:
+        """All that a plan depends on: the fields of `Mode`, how the members' results are joined, and their parts."""
+        return (self.device, self.dtype, self.traced), join, *parts
+
+    def add(self, value: Any) -> int:
+        self.values.append(value)
+        return len(self.values) - 1
+
+    def describe(self, name: str, value: Any) -> tuple[Any, ...]:
+        if isinstance(value, Tensor):
+            return self.tensor(value)
+        if isinstance(value, int | float):
+            return "number", self.add(value), float if isinstance(value, float) else int
+        if isinstance(value, Held):
+            meaning = value.meaning
+            if isinstance(meaning, Individuals):
+                return self.describe(name, meaning)
+            return "constant", self.describe(name, meaning)
+        if isinstance(value, Individuals):
+            return "variable", self.describe(name, rows_of(name, value))
+        if isinstance(value, range):
+            return "range", value
+        if isinstance(value, str) or value is None:
+            return "value", value and normal_name(value)
+        if isinstance(value, Mapping):
+            return "bundle", dict, tuple(value), tuple([self.part(name, part) for part in value.values()])
+        if isinstance(value, tuple | list) and holds_tensors(value):
+            return "bundle", type(value), None, tuple([self.part(name, part) for part in value])
+        if isinstance(value, numbers.Real):
+            return self.describe(name, int(value) if isinstance(value, numbers.Integral) else float(value))
+        if hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "") in "biuf":
+            return self.tensor(to_tensor(value, name))
+        if isinstance(value, Iterable) and not isinstance(value, Expr | torch.nn.Module):
+            values = read_values(value)
+            return "listed", values, types_of(values)
+        raise LogicError(
+            f"{name} is bound to a {type(value).__name__}. Bind tensors, numbers or domains at the call, "
+            "and put models and functions in `predicates`."
+        )
+
+    def part(self, name: str, value: Any) -> tuple[Any, ...]:
+        """What a dict or tuple holds beside tensors reaches the model untouched."""
+        return self.describe(name, value) if holds_tensors(value) else ("number", self.add(value), object)
+
+    def tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        if self.compiling or self.sharding:
+            return self.sharded_tensor(tensor) if self.sharding else self.traced_tensor(tensor)
+        entry = self.entries.get(id(tensor))
+        if entry is None:
+            slot, shape = self.note(tensor), tensor.shape
+            if type(tensor) not in _ORDINARY:
+                self.traced = True
+            if shape:
+                first = self.lengths.setdefault(shape[0], slot)
+                few = 0 if shape[0] < _FEW else 1 if shape[0] < _MANY else 2
+                entry = "tensor", slot, len(shape), tensor.dtype, first, few, len(shape) > 1 and shape[-1] == 1
+            else:
+                entry = "tensor", slot, 0, tensor.dtype, slot, 1, False
+            self.entries[id(tensor)] = entry
+        return entry
+
+    def shard(self, name: str, value: Any) -> tuple[Any, ...]:
+        """Describe a binding whose rows are split across ranks. In a single process that changes nothing."""
+        self.sharding = collectives.is_distributed()
+        entry = self.describe(name, value)
+        self.sharding = False
+        return entry
+
+    def sharded_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The next slot gets every rank's length. All ranks must arrive at one description."""
+        if not tensor.dim():
+            raise LogicError("A sharded binding needs rows, but this one is a single number.")
+        if -id(tensor) not in self.entries:
+            slot, counts = self.note(tensor), collectives.lengths(tensor)
+            first = self.lengths.setdefault(counts, self.add(counts) - 1)
+            narrow = tensor.dim() > 1 and tensor.shape[-1] == 1
+            self.entries[-id(tensor)] = "tensor", slot, tensor.dim(), tensor.dtype, first, SHARDED, narrow
+        return self.entries[-id(tensor)]
+
+    def traced_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The same, without hashing: that would fix the tensor and its sizes in the compiled graph."""
+        earlier = [(self.values[slot], entry) for slot, entry in self.entries.items()]
+        for other, entry in earlier:
+            if other is tensor:
+                return entry
+        slot = first = self.note(tensor)
+        rank, narrow = tensor.dim(), False
+        for other, entry in earlier:
+            if first == slot and rank and other.dim() and other.shape[0] == tensor.shape[0]:
+                first = entry[1]
+        if rank > 1 and tensor.shape[-1] == 1:
+            narrow = True
+        self.entries[slot] = "tensor", slot, rank, tensor.dtype, first, 1, narrow
+        return self.entries[slot]
+
+    def note(self, tensor: Tensor) -> int:
+        if not tensor.is_cpu:
+            self.device = tensor.device
+        if tensor.dtype == torch.float64:
+            self.dtype = torch.float64
+        return self.add(tensor)
+
+
+def holds_tensors(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(holds_tensors(part) for part in value.values())
+    if isinstance(value, tuple | list):
+        return any(type(part) is not int and holds_tensors(part) for part in value)
+    return isinstance(value, Tensor | Held | Individuals)

@@ -1,0 +1,285 @@
+"""A normal form as tensors: its truth, the logarithm of that, or its share of a loss.
+
+Truths are computed plainly, because without subtraction they keep their relative precision, and their
+gradients are right at 0 and 1. They fail only by underflow. Logarithms never do, but cost more. So a loss
+takes the logarithm of a plain truth wherever a look shows that nothing underflowed.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.formulas import LOGITS
+from logicc.compiler.graph.nodes import Node, remembered
+from logicc.compiler.graph.normal_forms import (
+    Applied,
+    Complement,
+    Crisp,
+    Either,
+    Gate,
+    Literal,
+    Logarithm,
+    Quant,
+    Ratio,
+    parts_of,
+)
+from logicc.compiler.normal.laws import gate
+from logicc.compiler.runtime import activations
+from logicc.compiler.spaces import contraction
+from logicc.compiler.spaces.cases import Job
+from logicc.compiler.spaces.classical import Classical
+from logicc.compiler.spaces.leaves import Mask
+from logicc.tnorms import execution, numerics
+from logicc.tnorms import operators as ops
+from logicc.tnorms.numerics import log_ratio_from_zero, where_log_zero
+from logicc.tnorms.operators import SUM, OfSum, Reducer
+
+_MANY_LITERALS = 8
+
+
+def not_tiny(*truths: Tensor) -> bool:
+    return all(execution.least(truth) > numerics.TINY for truth in truths)
+
+
+def not_zero(log: Tensor) -> bool:
+    return execution.least(log) > numerics.LOG_ZERO / 2
+
+
+def _broadcast(function: Any, *truths: Tensor) -> Tensor:
+    return function(*torch.broadcast_tensors(*truths))
+
+
+class Spaces(Classical):
+    @property
+    def careful(self) -> Spaces:
+        """The variant that is right without looking at any value."""
+        return self.variant(peeks=False)
+
+    def joined(self, node: Gate | Quant, reducer: Reducer, views: tuple[str, ...], mask: Mask) -> Node:
+        """The operands of a gate, or the cases of a quantifier, through a reducer."""
+        parameters = (node.p,) if node.p is not None and reducer.weighs else ()
+        if isinstance(node, Gate):
+            operands = tuple([getattr(self, view)(operand, mask) for view in views for operand in node.operands])
+            if len(operands) == 1 and not node.weights and reducer.pair:
+                return operands[0]
+            return t.Fold(reducer, operands, len(views), node.weights, parameters)
+        result = self.reduced(Job(reducer, node.over, node.guards, node.body, views, mask, node.site, parameters))
+        return t.each(reducer.repeated, result, node.scale) if node.scale and reducer.repeated else result
+
+    def summed(self, node: Gate | Quant, form: OfSum, mask: Mask) -> Node:
+        return self.joined(node, SUM, ("falsity" if form.of_falsities else "truth",), mask)
+
+    def either(self, node: Either, view: Any, mask: Mask) -> Node:
+        if node.assumed and self.peeks:
+            return view(node.then, mask)
+        return t.each(torch.where, self.holds(node.test, mask), view(node.then, mask), view(node.otherwise, mask))
+
+    def falsity(self, node: Node, mask: Mask) -> Node:
+        return self.truth(self.negate(node), mask)
+
+    def log_falsity(self, node: Node, mask: Mask) -> Node:
+        return self.log(self.negate(node), mask)
+
+    @remembered
+    def truth(self, node: Node, mask: Mask) -> Node:
+        match node:
+            case Literal(atom, positive) if atom.reading != "crisp":
+                return self.read(atom, activations.READINGS[atom.reading].truth[positive], mask)
+            case Literal(atom, positive):
+                holds = self.holds(atom, mask) if positive else self.read(atom, (torch.logical_not,), mask)
+                return t.each(activations.as_float, holds, t.Context("dtype"))
+            case Crisp(formula):
+                return t.each(activations.as_float, self.holds(formula, mask), t.Context("dtype"))
+            case Logarithm():
+                return t.each(torch.exp, self.log(node, mask))
+            case Complement(Logarithm() as operand):
+                return t.each(activations.one_minus_exp, self.log(operand, mask))
+            case Complement(Ratio(_, _, False) as operand) if self.of_logits(operand):
+                return t.each(torch.exp, self.careful.log(node, mask))
+            case Complement(operand):
+                return t.each(numerics.complement, self.truth(operand, mask))
+            case Applied(function, operands):
+                return t.each(_broadcast, function, *[self.truth(operand, mask) for operand in operands])
+            case Either():
+                return self.either(node, self.truth, mask)
+            case Ratio():
+                return self.ratio(node, mask)
+        assert isinstance(node, Gate | Quant)
+        form = node.operator.truth
+        if form is None:
+            return t.each(numerics.complement, self.falsity(node, mask))
+        if isinstance(form, OfSum):
+            return t.each(form.finish, self.summed(node, form, mask))
+        if isinstance(node, Gate) and self.is_clause(node):
+            return t.each(activations.one_minus_exp, self.joined(node, SUM, ("log_falsity",), mask))
+        if isinstance(node, Quant) and (factors := contraction.factors_of(node, self.negate)):
+            return self.contracted(node, factors, mask)
+        return self.joined(node, form, ("truth", "falsity")[: 1 + node.operator.both_sides], mask)
+
+    def is_clause(self, node: Gate) -> bool:
+        """An `or` of sigmoids whose log falsities are worth adding up: many such sums are one matrix product."""
+        if node.operator is not ops.PROBABILISTIC_OR or not self.peeks:
+            return False
+        atoms = [o.atom for o in node.operands if isinstance(o, Literal) and o.atom.reading == "sigmoid"]
+        if len(atoms) < len(node.operands):
+            return False
+        return len(atoms) > 3 or self.facts.atoms.total() >= _MANY_LITERALS
+
+    def contracted(self, node: Quant, factors: tuple[Node, ...], mask: Mask) -> Node:
+        def branch(precise: bool) -> Node:
+            if not precise:
+                return self.variant(tiles=not self.facts.traced).joined(node, ops.POWER_MEAN, ("truth",), mask)
+            self.facts.notes["a p-mean of a product is a matrix product"] = None
+            return contraction.contracted(node, [self.truth(factor, mask) for factor in factors])
+
+        key = t.size(contraction.is_precise, node.p, t.case_count(node.over), site=node.site)
+        return branch(key.value) if isinstance(key, t.Const) else t.Choose(key, branch, node.axes)
+
+    def ratio(self, node: Ratio, mask: Mask) -> Node:
+        if self.has_cheap_log(node):
+            return t.each(torch.exp, self.log(node, mask))
+        a, b = self.truth(node.premise, mask), self.truth(node.conclusion, mask)
+        material = gate(ops.PROBABILISTIC_OR, [self.negate(node.premise), node.conclusion])
+        if self.peeks:
+
+            def on_labels(otherwise: Any) -> Node:
+                return t.Rescue(activations.is_binary, (self.truth(material, mask), b), otherwise)
+
+            def divided(otherwise: Any) -> Node:
+                return t.Rescue(not_tiny, (t.each(numerics.ratio, a, b), b), otherwise)
+
+            def careful() -> Node:
+                return self.careful.truth(node, mask)
+
+            # A conclusion of 0 is most often a label, and for labels the lenient ratio is `~a | b`.
+            label = node.conclusion.atom if node.lenient and isinstance(node.conclusion, Literal) else None
+            if label is None or label.reading != "probability":
+                return divided(careful)
+            if isinstance(label.source, t.Table) and self.of_logits(node.premise):
+                return on_labels(lambda: divided(careful))
+            return divided(lambda: on_labels(careful))
+        log_b = self.log(node.conclusion, mask)
+        result = t.each(numerics.best_ratio, a, b, log_b, self.log(node, mask))
+        return t.each(where_log_zero, log_b, self.truth(material, mask), result) if node.lenient else result
+
+    @remembered
+    def of_logits(self, node: Node) -> bool:
+        """Whether logarithms alone give the right gradient: no probability in it can be exactly 0 or 1."""
+        if isinstance(node, Literal):
+            return node.atom.reading in (*LOGITS, "crisp")
+        if isinstance(node, Gate | Quant) and not (node.operator.log or self.log_finish(node)):
+            return False
+        return not isinstance(node, Applied) and all(self.of_logits(part) for part in parts_of(node))
+
+    @remembered
+    def never_zero(self, node: Node) -> bool:
+        if isinstance(node, Literal):
+            return node.atom.reading in ("sigmoid", "softmax") or node.atom.reading == "exp" and node.positive
+        if isinstance(node, Gate | Quant):
+            if not node.operator.log or node.operator.both_sides or isinstance(node, Quant) and node.guards:
+                return node.operator is ops.PRODUCT and self.never_zero(parts_of(node)[0])
+        elif not isinstance(node, Ratio):
+            return isinstance(node, Logarithm) and node.guarded
+        return all(self.never_zero(part) for part in parts_of(node))
+
+    @remembered
+    def has_cheap_log(self, node: Node) -> bool:
+        """Whether the logarithm is no more work than the truth, and needs no look at the values."""
+        if isinstance(node, Literal):
+            return self.never_zero(node) and (node.positive or node.atom.reading == "sigmoid")
+        if isinstance(node, Gate | Quant) and node.operator not in (ops.PRODUCT, ops.MIN):
+            return False
+        return self.never_zero(node) and all(self.has_cheap_log(part) for part in parts_of(node))
+
+    def log_finish(self, node: Gate | Quant) -> Any:
+        return getattr(node.operator.truth, "log_finish", None)
+
+    @remembered
+    def log(self, node: Node, mask: Mask) -> Node:
+        """The logarithm of the truth, with `LOG_ZERO` for a truth of 0."""
+        match node:
+            case Literal(atom, positive) if atom.reading != "crisp":
+                return self.read(atom, activations.READINGS[atom.reading].log[positive], mask)
+            case Literal() | Crisp():
+                return t.each(activations.log_of_crisp, self.truth(node, mask))
+            case Logarithm(log, guarded):
+                return self.masked(log, mask, True) if guarded else log
+            case Either():
+                return self.either(node, self.log, mask)
+            case Complement(Ratio(a, b, False)):
+                sides = [view(side, mask) for side in (a, b) for view in (self.log, self.log_falsity)]
+                return t.each(numerics.log_excess, *sides)
+            case Ratio(a, b, lenient):
+                log_b = self.log(b, mask)
+                result = t.each(
+                    numerics.log_ratio if self.never_zero(a) else log_ratio_from_zero, self.log(a, mask), log_b
+                )
+                if lenient and not self.never_zero(b):
+                    return t.each(where_log_zero, log_b, self.log_falsity(a, mask), result)
+                return result
+            case Gate() | Quant() if node.operator.log:
+                return self.joined(
+                    node, node.operator.log, ("log", "log_falsity")[: 1 + node.operator.both_sides], mask
+                )
+            case Gate() | Quant() if self.log_finish(node):
+                return t.each(self.log_finish(node), self.summed(node, node.operator.truth, mask))  # type: ignore[arg-type]
+        return t.each(numerics.safe_log, self.truth(node, mask))
+
+    @remembered
+    def gain(self, node: Node, mask: Mask) -> Node:
+        """Minus the log loss. Each member of the outermost conjunctions is floored by itself."""
+        if isinstance(node, Gate | Quant) and node.operator.adds == "log":
+            return self.joined(node, SUM, ("gain",), mask)
+        if isinstance(node, Either):
+            return self.either(node, self.gain, mask)
+        if isinstance(node, Crisp):
+            return t.each(numerics.floored, self.log(node, mask))
+        if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
+            return self.log(node, mask)
+        counts_logits = isinstance(node, Gate | Quant) and node.operator.both_sides and self.of_logits(node)
+        if self.peeks and (isinstance(node, Logarithm) or counts_logits):
+            log = self.log(node, mask)
+            return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
+        if not self.peeks and self.of_logits(node):
+            return t.each(numerics.floored, self.log(node, mask))
+        if not self.peeks:
+            return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))
+
+        def from_truth() -> Node:
+            truth = self.truth(node, mask)
+            return t.Rescue(not_tiny, (t.each(torch.log, truth), truth), lambda: self.careful.gain(node, mask))
+
+        factors = [factor for side in parts_of(node) for factor in _factors(side)] if isinstance(node, Ratio) else []
+        if factors and all(isinstance(factor, Literal) and factor.axes < node.axes for factor in factors):
+            # Logarithms of the small tables spare a division and a logarithm in each of the many cases.
+            fast = t.each(numerics.log_ratio, *[self.log(side, mask) for side in parts_of(node)])
+            return t.Rescue(not_tiny, (fast, *[self.truth(factor, mask) for factor in factors]), from_truth)
+        return from_truth()
+
+    @remembered
+    def has_cheap_cost(self, node: Node) -> bool:
+        if isinstance(node, Gate | Quant) and node.operator.adds == "log":
+            return all(self.has_cheap_cost(part) for part in parts_of(node))
+        return self.peeks and isinstance(node, Ratio) and self.has_cheap_log(node)
+
+    @remembered
+    def cost(self, node: Node, mask: Mask) -> Node:
+        """The log loss itself, where `has_cheap_cost` says that it needs no change of sign."""
+        if isinstance(node, Gate | Quant):
+            return self.joined(node, SUM, ("cost",), mask)
+        return t.each(numerics.ratio_loss, *[self.log(side, mask) for side in parts_of(node)])
+
+    @remembered
+    def deficit(self, node: Node, mask: Mask) -> Node:
+        """1 - truth, continued past 1 by the operators whose members' deficits add up."""
+        if isinstance(node, Gate | Quant) and node.operator.adds == "linear":
+            return self.joined(node, SUM, ("deficit",), mask)
+        return self.falsity(node, mask)
+
+
+def _factors(node: Node) -> tuple[Node, ...]:
+    return node.operands if isinstance(node, Gate) and node.operator is ops.PRODUCT else (node,)

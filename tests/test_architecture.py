@@ -1,0 +1,26 @@
+"""The order of the stages."""
+
+import ast
+from pathlib import Path
+
+PACKAGE = Path(__file__).parent.parent / "logicc"
+COMPILER = ["tracing", "runtime", "graph", "resolve", "normal", "spaces", "lower", "definition", "planner", "results"]
+ORDER = [
+    *["errors", "budgets", "plotting", "logic", "grounding", "tnorms"],
+    *[f"compiler.{stage}" for stage in [*COMPILER, "__init__"]],
+    *["exact", "losses", "compilers", "api", "grounded", "concepts", "programs", "__init__"],
+]
+
+
+def place(parts):
+    return ORDER.index(".".join(parts[: 2 if parts[0] == "compiler" else 1]))
+
+
+def test_imports_point_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).with_suffix("").parts
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                package, *inner = f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".")
+                assert (own[0], package) != ("logic", "torch"), path
+                assert package != "logicc" or place(inner) <= place(own), (path, inner)
