@@ -23,7 +23,8 @@ from logicc.logic.tree import Held, services, unflatten
 from logicc.losses import objectives
 
 _KEPT_FORMS = 256
-_BACKEND = RealLogicCompiler()._backend(Backend(RealLogicCompiler()))
+_COMPILER = RealLogicCompiler()
+_BACKEND = _COMPILER._backend(Backend(_COMPILER))
 _forms: dict[Any, tuple[Definition, Cache]] = {}  # holds no tensor and no model
 
 
@@ -48,8 +49,9 @@ def satisfaction(rules: RuleSet) -> Tensor:
 def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
     abstraction = Abstraction(lift_powers=True)
     trees, models, data = tuple([abstraction.rows(expr) for expr in exprs]), abstraction.models, abstraction.data
-    callables: dict[Any, int] = {}
-    form = (trees, weights, *[(m.form(), callables.setdefault(m.identity(), len(callables))) for m in models.values()])
+    firsts: dict[Any, int] = {}  # which models share a call, or a reading of it, is part of the form
+    sharing = [firsts.setdefault(key, len(firsts)) for m in models.values() for key in (m.identity(), m.reader())]
+    form = (trees, weights, *sharing, *[model.form() for model in models.values()])
     known = _forms.get(form)
     if known is None:
         known = _define([unflatten(list(rows)) for rows in trees], weights, abstraction), planner.plan_cache()

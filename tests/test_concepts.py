@@ -5,6 +5,7 @@ import math
 import matplotlib
 import pytest
 import torch
+import torch.nn.utils.prune
 
 import logicc as lc
 from logicc.concepts import RBF, Convex, Cuboid, NeuralTensor, Prototype, plot_regions
@@ -129,3 +130,20 @@ def test_plot():
     figure.canvas.draw()
     assert figure.axes[0].lines[0].get_xydata().tolist() == [concept.prototype()[[2, 0]].tolist()]
     assert not figure.axes[0].texts[0].get_parse_math()
+
+
+@pytest.mark.parametrize("kind", ALL)
+def test_autocast_changes_nothing(kind):
+    points = torch.randn(64, 3) / 10 + 30
+    concept = kind(3, 2).fit_to(points)
+    with torch.autocast("cpu"):
+        under_autocast = concept(points)
+    close(under_autocast, concept(points))
+
+
+def test_a_pruned_concept_trains():
+    concept, far = torch.nn.utils.prune.l1_unstructured(RBF(3), "centres", 0.3), torch.full((1, 3), 50.0)
+    rule = lc.logic_to_loss("C(X)", {"C": concept})
+    for _ in range(2):
+        (loss := rule(X=far)).backward()
+    close(loss, -concept.log_membership(far)[0])

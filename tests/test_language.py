@@ -192,3 +192,9 @@ def test_mutated_text_gives_a_tree_or_a_logic_error():
         assert parse(str(tree)) == tree
         parsed += 1
     assert parsed > 30
+
+
+def test_sympy_quotients():
+    (s, t), whole = sympy.symbols("s t"), torch.arange(1, 100)
+    for formula in (sympy.Eq(s // 41, t), sympy.Eq((s + 40) // 41, t), sympy.Eq(s // t, 41), s / t > 40, 1 / t <= 1):
+        assert lc.compile_logic(formula)(s=41 * whole, t=whole, return_boolean=True).all(), formula

@@ -219,3 +219,26 @@ def test_a_multiplier_follows_its_tolerance():
     assert weights["a"].value > 20 and weights["b"].value == 0
     train(combined, {**bindings, "b": {"Q": Q * 0}}, 5)
     assert weights["b"].value > 0
+
+
+def test_members_with_their_own_post_processing():
+    members = {name: logic_to_loss("P", post_processing=lambda s, k=k: k - s) for k, name in enumerate("abc")}
+    close(CombinedLoss(members).loss({name: {"P": P} for name in "abc"}), 3 - 3 * P.prod())
+
+
+def test_a_subclass_keeps_the_precision_of_what_it_inherits():
+    class Strict(lc.tnorms.SProductTNorm):
+        def implication(self, a, b):
+            return 1 - a + a * b * b
+
+    logit = torch.tensor([-200.0], requires_grad=True)
+    loss = logic_to_loss("A & A", {"A": Predicate(activation="sigmoid")}, tnorm=Strict())(A=logit)
+    assert loss == 400 and torch.autograd.grad(loss, logit)[0] == -2
+    close(compile_logic("P -> Q", tnorm=Strict())(P=P, Q=Q), 1 - P + P * Q * Q)
+
+
+@pytest.mark.parametrize(("text", "values", "slope"), [("at_least 2", [1.0, 0, 0], -1), ("at_most 1", [1.0, 1, 0], 1)])
+def test_a_bounded_count_learns_where_it_is_just_false(text, values, slope):
+    truths = torch.tensor(values, requires_grad=True)
+    loss = logic_to_loss(f"{text} i: P(i)", tnorm="lukasiewicz")(P=truths)
+    assert loss == 1 and torch.autograd.grad(loss, truths)[0].tolist() == [slope] * 3

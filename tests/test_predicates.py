@@ -247,3 +247,20 @@ def test_a_bare_classifier_is_not_compared_with_a_label():
     with pytest.raises(LogicError, match=r'Predicate\(D, activation="softmax"\)'):
         logic_to_loss("D(a) + D(b) == s", {"D": net})(a=x, b=x, s=torch.tensor([1, 2]))
     close(logic_to_loss("D(a) == s", {"D": net})(a=x, s=torch.zeros(2, 4)), torch.tensor(2.0))
+
+
+def test_hooks_see_an_ordinary_call():
+    model, x, flows = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), torch.randn(4, 3, requires_grad=True), []
+    plain = model(x).detach()
+    model.register_forward_hook(lambda module, inputs, output: setattr(module, "latest", output))
+    model.register_full_backward_hook(lambda module, leaving, arriving: flows.append(arriving[0]))
+    logic_to_loss("P(X)", {"P": model})(X=x).backward()
+    close(model.latest, plain)
+    close(flows, [-1 / plain])
+
+
+@pytest.mark.parametrize("halved", [lambda output: output / 2, lambda output: output.div_(2)])
+def test_a_hook_may_change_the_output(halved):
+    model, x = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()).requires_grad_(False), torch.randn(4, 3)
+    model.register_forward_hook(lambda module, inputs, output: halved(output))
+    close(compile_logic("P(X)", {"P": model})(X=x), model(x)[:, 0])

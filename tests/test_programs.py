@@ -239,3 +239,10 @@ def test_named_constants_and_results_in_formulas():
 def test_a_tie_goes_to_the_first_clause(edge):
     edge = torch.tensor(edge, requires_grad=True)
     assert torch.autograd.grad(Program(PATHS).layer()(edge=edge)["path"][0, 1], edge)[0].tolist() == [[0, 1], [0, 0]]
+
+
+def test_a_long_clause_fires_under_autocast():
+    body = [f"a{i}" for i in range(301)]
+    network = Program(f"h :- {', '.join(body)}.").network("threshold")
+    with torch.autocast("cpu"):
+        assert network.decode(network(network.encode(body))) == {"h"}

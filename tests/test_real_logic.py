@@ -300,3 +300,33 @@ def test_a_sparse_guard_runs_the_model_on_the_kept_pairs():
     assert model.rows == [edge.sum()]
     first, second = edge.nonzero().T
     close(got, -model(data[first], data[second]).log().sum())
+
+
+def test_values_of_one_form_keep_their_own_outputs():
+    x = Variable("x", torch.tensor([0.9]))
+
+    def heads(rows):
+        return {"a": rows, "b": 1 - rows}
+
+    A, Same, B = (Predicate(heads, output=key) for key in "aab")
+    close(torch.cat([(A(x) & Same(x)).value, (A(x) & B(x)).value]), torch.tensor([0.81, 0.09]))
+
+
+@pytest.mark.parametrize("name", ["members", "operands", "batch", "part"])
+def test_a_variable_may_have_any_name(name):
+    rows = torch.rand(5, 4)
+    close(lc.And(*[Is(Variable(name, rows), i) for i in range(4)]).value, rows.prod(1))
+
+
+@pytest.mark.parametrize("budget", [{"model_inputs": 100}, {"memory": 16}])
+def test_split_work_is_recomputed_with_the_weights_that_it_had(limits, budget, monkeypatch):
+    net, rows = nn.Linear(6, 1), torch.randn(12, 3)
+    monkeypatch.setattr("logicc.compiler.planner._SURELY_FITS", 0)
+    vars(limits).update(budget)
+    rule = logic_to_loss("forall x, y in E: R(x, y)", {"R": lambda a, b: net(torch.cat([a, b], 1)).sigmoid()})
+    weights = {name: (3 * value).detach().requires_grad_() for name, value in rule.named_parameters()}
+    got = torch.func.functional_call(rule, weights, (), {"E": rows})
+    pairs = torch.cat([rows.repeat_interleave(12, 0), rows.repeat(12, 1)], 1)
+    expected = nn.functional.softplus(-nn.functional.linear(pairs, *weights.values())).sum()
+    close(*[torch.autograd.grad(loss, list(weights.values())) for loss in (got, expected)], atol=1e-3, rtol=1e-4)
+    assert net.weight.grad is None and isinstance(net.weight, nn.Parameter)

@@ -191,3 +191,62 @@ def test_class_terms_over_edges():
     close(
         rule(Col=logits, E=edges), (1 - (1 - u[:, :, None] * v[:, None] * (1 - torch.eye(4))).flatten(1).prod(1)).prod()
     )
+
+
+@pytest.fixture(params=["looking", "waiting once"])
+def any_device(request, monkeypatch):
+    """The second takes an accelerator's path, with values that can be compared."""
+    if request.param == "waiting once":
+        monkeypatch.setattr("logicc.compiler.runtime.signature.Mode.reads_freely", False)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "forall x, y in E where x != y: d(x, y) >= 9",
+        "forall x in E: forall y in E where x != y: d(x, y) + d(y, x) >= 18",
+    ],
+)
+def test_an_infinite_slope_in_a_case_that_is_left_out(text, any_device):
+    net, points = nn.Linear(2, 2), torch.rand(9, 2, requires_grad=True)
+
+    def distance(a, b):
+        return (net(a) - net(b)).square().sum(-1).sqrt()
+
+    first, second = (~torch.eye(9, dtype=torch.bool)).nonzero().t()
+    expected = (9 - distance(points[first], points[second])).sum() * text.count("d(")
+    got = logic_to_loss(text, {"d": distance})(E=points)
+    close(*[torch.autograd.grad(loss, [points, net.weight]) for loss in (got, expected)])
+
+
+def test_an_infinite_value_in_a_case_that_is_left_out(any_device):
+    weight, values = torch.tensor(2.0, requires_grad=True), torch.tensor([0.0, 0.5, -1.0], requires_grad=True)
+    for count in (2, 3):
+        loss = logic_to_loss("forall x in D where x > 0: f(x) >= 0", {"f": lambda x: weight * x.log()})(
+            D=values[:count]
+        )
+        close(torch.autograd.grad(loss, [weight, values]), (torch.tensor(math.log(2)), torch.tensor([0.0, -4.0, 0.0])))
+
+
+def test_a_random_model_with_several_outputs_learns_from_padded_rows(any_device):
+    net, x, real = nn.Linear(2, 1), torch.randn(3, 4, 2), torch.arange(4) < torch.tensor([[4], [2], [0]])
+    drawn = []
+
+    def model(rows):
+        drawn.append(torch.rand(3, 4))
+        return {"logits": net(rows)[..., 0] * drawn[-1], "other": None}
+
+    rule = logic_to_loss(
+        "forall t where Real(t): P(X, t)", {"P": Predicate(model, activation="sigmoid", output="logits")}
+    )
+    got = rule(X=x.masked_fill(~real[..., None], math.nan), Real=real)
+    expected = nn.functional.softplus(-net(x)[..., 0] * drawn[-1])[real].sum()
+    close(got, expected)
+    close(torch.autograd.grad(got, net.weight), torch.autograd.grad(expected, net.weight))
+
+
+def test_a_premise_learns_when_exists_has_no_cases(any_device):
+    logit, A = Predicate(activation="sigmoid"), torch.tensor([100.0, 0.0], requires_grad=True)
+    loss = logic_to_loss("A -> exists i in D: B(i)", {"A": logit, "B": logit})(A=A, B=torch.zeros(2, 3), D=[])
+    close(loss, nn.functional.softplus(A).sum())
+    close(torch.autograd.grad(loss, A)[0], A.sigmoid())

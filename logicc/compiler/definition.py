@@ -91,7 +91,7 @@ class Definition:
         """`runners` collects one model for each callable, across all the definitions of a plan."""
         symbols = {}
         for slot, (name, model) in enumerate(models.items(), first_slot):
-            reader = runners.setdefault((model.identity(), model.form(), id(model.output)), Input(slot))
+            reader = runners.setdefault(model.reader(), Input(slot))
             symbols[name] = Symbol(model, reader, runners.setdefault(model.identity(), Input(slot)))
         return Environment(symbols, {**self.fixed, **entries}, self.constants, lenient)
 

@@ -11,6 +11,7 @@ from logicc.concepts.plot import plot_regions
 from logicc.errors import LogicError
 from logicc.grounding.constant import to_tensor
 from logicc.grounding.layers import Scored
+from logicc.tnorms.execution import without_autocast
 
 
 class Concept(Scored):
@@ -41,7 +42,7 @@ class Concept(Scored):
         return (points if points.dim() == 2 else points.reshape(-1, self.dim)).to(dtype)
 
     def score(self, points: Tensor) -> Tensor:
-        scores = self._score_rows(self._rows(points))
+        scores = without_autocast(self._score_rows, self._rows(points))
         return scores if points.dim() == 2 else scores.reshape(points.shape[:-1])
 
     def log_membership(self, points: Tensor) -> Tensor:

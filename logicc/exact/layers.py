@@ -14,7 +14,7 @@ from torch import Tensor
 from logicc.compiler.graph.nodes import grouped
 from logicc.compiler.runtime import matrices
 from logicc.exact.fusion import Path
-from logicc.tnorms.execution import is_traced
+from logicc.tnorms.execution import is_traced, sent
 from logicc.tnorms.numerics import LOG_ZERO
 
 _NEGLIGIBLE = -80.0  # exp is slow where it underflows
@@ -62,7 +62,7 @@ class Layers:
         dtype: Any,
     ) -> None:
         def tensor(values: Any, kind: torch.dtype = torch.long) -> Tensor:
-            return torch.tensor(values, dtype=kind).to(device, non_blocking=True)
+            return sent(torch.tensor(values, dtype=kind), device)
 
         groups = _scheduled(sums, overhead)
         places: dict[Any, int] = {number: row for row, number in enumerate((n for g in groups for n in g), weights)}

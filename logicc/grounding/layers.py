@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from logicc.errors import LogicError
@@ -46,36 +46,39 @@ def activate(model: Any, scores: Tensor) -> Tensor:
 
 def scores(model: Any, value: Tensor) -> Tensor:
     """The output of a model that has `own_activation`, before that activation."""
-    if isinstance(model, Scored):
-        return model.score(value)
-    if model._forward_hooks or model._forward_pre_hooks or model._backward_hooks:
-        return _scores_under_hooks(model, value)
+    hooks = model._forward_hooks or model._forward_pre_hooks or model._backward_hooks or model._backward_pre_hooks
+    if hooks or "forward" in vars(model):
+        return _scores_of_a_whole_call(model, value)
     if type(model) is nn.Sequential:
         *layers, last = model._modules.values()
         for layer in layers:
             value = layer(value)
         return scores(last, value)
-    if type(model) is not nn.Sigmoid and model.dim not in (-1, value.dim() - 1, None if value.dim() < 3 else -1):
+    return _own_scores(model, value)
+
+
+def _own_scores(layer: Any, value: Tensor) -> Tensor:
+    if isinstance(layer, Scored):
+        return layer.score(value)
+    if type(layer) is not nn.Sigmoid and layer.dim not in (-1, value.dim() - 1, None if value.dim() < 3 else -1):
         raise LogicError(
-            f"The model ends in {model}, but its classes must be the last of its {value.dim()} axes. "
+            f"The model ends in {layer}, but its classes must be the last of its {value.dim()} axes. "
             "Use dim=-1, or wrap the model in a lambda to take its output as plain truth values."
         )
     return value
 
 
-def _scores_under_hooks(model: nn.Module, value: Tensor) -> Tensor:
-    """Run a stand-in that shares the hooks, so that they see an ordinary call."""
-    bare = copy.copy(model)
-    bare._forward_hooks = bare._forward_pre_hooks = bare._backward_hooks = {}
-    results: list[Tensor] = []
-
-    def forward(hooked_input: Tensor) -> Tensor:
-        results.append(scores(bare, hooked_input))
-        results.append(activate(model, results[0]))
-        return results[1]
-
-    stand_in = copy.copy(model)
-    stand_in.forward = forward
-    if stand_in(value) is not results[1] and model._forward_hooks:
-        raise LogicError("A hook replaces the model's output. Wrap the model in a lambda to use that output.")
-    return results[0]
+def _scores_of_a_whole_call(model: nn.Module, value: Tensor) -> Tensor:
+    """Hooks see an ordinary call. If they change its output or watch its gradient, the scores follow from that."""
+    last, seen = last_layer(model), []
+    with last.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)), prepend=True):
+        result = model(value)
+    for given, output in seen:
+        if output is result and (result.is_inference() or not result._version):
+            return _own_scores(last, given)
+    if type(last) is nn.LogSoftmax:
+        return result
+    log = result.clamp(min=torch.finfo(result.dtype).tiny).log()
+    if own_activation(model) != "sigmoid":
+        return log
+    return log - (1 - result).clamp(min=torch.finfo(result.dtype).tiny).log()

@@ -78,6 +78,10 @@ class Model(nn.Module):
         model = self._callable()
         return (id(model.__self__), id(model.__func__)) if type(model) is MethodType else (0, id(model))
 
+    def reader(self) -> tuple[Any, ...]:
+        """Equal for predicates that read one callable's result in the same way."""
+        return self.identity(), self.form(), id(self.output)
+
     def form(self) -> tuple[Any, ...]:
         """All that a plan depends on."""
         return type(self), self.inputs, self.classes, vars(self).get("activation")

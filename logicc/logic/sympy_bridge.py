@@ -75,11 +75,18 @@ def from_sympy(expr: Any) -> t.Expr:
     if isinstance(expr, Opaque):
         return expr.expr
     if isinstance(expr, sympy.Symbol):
+        if isinstance(expr, sympy.Dummy):
+            raise LogicError(f"SymPy's Dummy {expr.name} has no name of its own to bind. Use a Symbol.")
         return t.Name.assemble(t.normal_name(expr.name))
     if isinstance(expr, boolalg.BooleanAtom):
         return t.Truth(bool(expr))
     if getattr(expr, "is_number", False) and expr.is_extended_real:
         return t.Literal(int(expr) if expr.is_Integer else float(expr))
+    if expr.func in (sympy.Mul, sympy.Pow, sympy.floor):  # SymPy has x / z as x * z**-1, and x // 3 as floor(x * (1/3))
+        is_floor = expr.func is sympy.floor
+        above, below = sympy.fraction(sympy.together(expr.args[0]) if is_floor else expr)
+        if below != 1:
+            return (operator.floordiv if is_floor else operator.truediv)(from_sympy(above), from_sympy(below))
     parts = [from_sympy(part) for part in expr.args]
     if isinstance(expr, sympy.Rel):
         return t.Compare(expr.rel_op, *parts)

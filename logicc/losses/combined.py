@@ -22,6 +22,8 @@ from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
 from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
+from logicc.tnorms.execution import sent
+from logicc.tnorms.numerics import not_below_zero
 from logicc.tnorms.operators import SUM
 
 _OPTIONS = frozenset(LOSS_OPTIONS)
@@ -152,7 +154,7 @@ class CombinedLoss(Planned):
                 return total if numbers[0] == divisor else total * (numbers[0] / divisor)
             losses = self._run(_stacked, bindings, options)
             shares = torch.tensor([by_name[name] / divisor for name in self.names], dtype=losses.dtype)
-            return (losses * shares.to(losses.device, non_blocking=True)).sum()
+            return (losses * sent(shares, losses.device)).sum()
         losses, weights = self._run(_stacked, bindings, options), [by_name[name] for name in self.names]
         acting = torch.stack([_acting(weight, losses) for weight in weights])
         total = (acting * losses).sum()
@@ -176,4 +178,4 @@ def _is_positional(name: Any, given: Any) -> bool:
 def _acting(weight: Any, like: Tensor) -> Tensor:
     if isinstance(weight, float):
         return like.new_full((), weight)
-    return (weight.value if isinstance(weight, Multiplier) else weight.reshape(()).clamp(min=0)).to(like)
+    return (weight.value if isinstance(weight, Multiplier) else not_below_zero(weight.reshape(()))).to(like)

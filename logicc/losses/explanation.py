@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Quantifier
 from logicc.compiler.graph.nodes import walk
+from logicc.compiler.lower.banks import is_members
 from logicc.compiler.planner import build_plan
 from logicc.compiler.runtime.blocks import Block, Op
 from logicc.compiler.runtime.signature import Inputs
@@ -62,7 +63,7 @@ def _name(op: Op) -> str:
     if op.note and isinstance(op.note[0], t.Map) and isinstance(op.note[0].operands[0], t.Const):
         function = op.note[0].operands[0].value  # a user's connective
     name = getattr(function, "name", None) or getattr(function, "__name__", type(function).__name__)
-    return "call model" if op.once and name in ("call", "run") else name.strip("_").replace("_", " ")
+    return "call model" if op.once and name in ("call", "run", "run_guarded") else name.strip("_").replace("_", " ")
 
 
 def _axis_names(plan: Any) -> dict[Any, str]:
@@ -75,6 +76,8 @@ def _axis_names(plan: Any) -> dict[Any, str]:
 
 
 def _label(tag: Any, names: dict[Any, str]) -> str:
+    if isinstance(tag, tuple) and len(tag) == 1:
+        return tag[0]
     if isinstance(tag, tuple):
         return f"{tag[1]} of {_label(tag[0], names)}" if tag[1] == "cases" else f"input {tag[1]}"
     return names.get(tag, "class" if isinstance(tag, int) else tag)
@@ -107,7 +110,7 @@ def explain(owner: Any, key: Any, inputs: Inputs, bound: bool) -> Explanation:
     outputs = {node.call: node.site.expr for node in nodes[::-1] if isinstance(node, t.Output)}
     lines.append(f"Model calls: {len(outputs)}")
     lines += [f"  {_head(expr)}, for {expr}" for expr in list(outputs.values())[::-1][:_MOST_STEPS]]
-    batched = [op.note[1] for op in results if op.note and any(axis.tag == "members" for axis in op.note[1])]
+    batched = [op.note[1] for op in results if op.note and any(is_members(axis) for axis in op.note[1])]
     rewrites = [*plan.notes, *[note for goal in plan.goals for note in goal.normaliser.notes]]
     rewrites += ["like operations run as one, along the axis `members`"] * bool(batched)
     lines += [f"Rewrites: {'' if rewrites else 'none'}".rstrip(), *[f"  {note}" for note in dict.fromkeys(rewrites)]]

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from logicc.errors import LimitError, LogicError, suggestion
 from logicc.programs.herbrand import Grounding
 from logicc.programs.syntax import parse_atom, show
+from logicc.tnorms.execution import precisely
 
 _MOST_WEIGHTS = 50_000_000
 
@@ -50,8 +51,9 @@ class Network(nn.Module):
     def _excess(self, values: Tensor) -> Tensor:
         if values.shape[-1:] != (len(self.atoms),):
             raise LogicError(f"The network takes one value for each of its {len(self.atoms)} atoms. Use encode().")
-        hidden = self._unit(values.to(self.hidden_weight.dtype) @ self.hidden_weight.T - self.hidden_threshold)
-        return hidden @ self.output_weight.T - self.output_threshold
+        sums = precisely(torch.matmul, values.to(self.hidden_weight.dtype), self.hidden_weight.T)
+        hidden = self._unit(sums - self.hidden_threshold)
+        return precisely(torch.matmul, hidden, self.output_weight.T) - self.output_threshold
 
     def forward(self, values: Tensor) -> Tensor:
         return self._unit(self._excess(values))

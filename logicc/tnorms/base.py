@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, ClassVar
 
@@ -48,16 +49,19 @@ class Connectives(ABC):
         """This back end as the compiler sees it."""
         owner: Any = next((cls for cls in type(self).__mro__ if "_built_in" in vars(cls)), Connectives)
         if owner is Connectives or any(self._overrides(name, owner) for name in _METHODS):
-            return self._plugged_in()
+            inherits = owner is not Connectives and not any(self._overrides(name, owner) for name in _METHODS[:2])
+            return self._plugged_in(owner._built_in(self) if inherits else None)
         return owner._built_in(self)
 
     def _overrides(self, method: str, owner: type) -> bool:
         return getattr(type(self), method, None) is not getattr(owner, method, None)
 
-    def _plugged_in(self) -> Operators:
+    def _plugged_in(self, inherited: Operators | None) -> Operators:
         """Operators that assume no law, beyond a t-norm's being associative with 1 as its identity."""
         name = type(self).__name__
         connectives = [self._operator(self.conjunction, 1), self._operator(self.disjunction, 0)]
+        if inherited:  # with their laws and their logarithms
+            connectives = [inherited.conjunction, inherited.disjunction]
         forall, exists = (
             self._operator(getattr(self, method), identity, False) if self._overrides(method, Connectives) else own
             for method, identity, own in zip(("forall", "exists"), (1, 0), connectives)
@@ -73,7 +77,7 @@ class Connectives(ABC):
             name, (forall, exists), implication=self.implication, count=count, loss=loss or "log",
             rows=None if loss or forall is not connectives[0] else PRODUCT, **given,
         )  # fmt: skip
-        return Operators(**{**vars(operators), "conjunction": connectives[0], "disjunction": connectives[1]})
+        return replace(operators, conjunction=connectives[0], disjunction=connectives[1])
 
     def _operator(self, method: Callable[[Tensor], Tensor], identity: int, lawful: bool = True) -> Operator:
         name = f"{type(self).__name__}.{getattr(method, '__name__', 'count')}"

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from logicc.tnorms.execution import can_peek, least
-from logicc.tnorms.numerics import LOG_ZERO, Dims, leading
+from logicc.tnorms.numerics import LOG_ZERO, Dims, leading, not_below_zero
 from logicc.tnorms.operators import OfSum, Operator, Reducer, duals
 
 _FEW, _LARGEST_LOG = 16, 600
@@ -119,4 +119,8 @@ def kth_largest(k: int, exactly: bool) -> Operator | None:
 
 @cache
 def bounded_count(k: int, exactly: bool) -> Operator | None:
-    return None if exactly else Operator("bounded count", OfSum(lambda total: (total - (k - 1)).clamp(0, 1)))
+    def finish(total: Tensor) -> Tensor:
+        excess = total - (k - 1)  # with a gradient at both ends: at_most learns at 1, as at_least does at 0
+        return torch.where(excess > 1, 1, not_below_zero(excess))
+
+    return None if exactly else Operator("bounded count", OfSum(finish))

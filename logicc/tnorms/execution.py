@@ -23,10 +23,26 @@ def is_traced() -> bool:
     return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
-def without_autocast(function: Callable[..., Tensor], first: Any, *rest: Any) -> Tensor:
-    """Call a matrix product in full precision."""
-    device = "cpu" if rest[0].is_cpu else rest[0].device.type
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without a wait on CUDA. Elsewhere such a copy may read its source after that has been freed."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def without_autocast(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """The last argument is a tensor, whose device counts."""
+    device = "cpu" if arguments[-1].is_cpu else arguments[-1].device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return function(first, *rest)
-    return function(first, *rest)
+            return function(*arguments)
+    return function(*arguments)
+
+
+def precisely(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A matrix product that keeps all its digits, under autocast and under TF32 too."""
+    if a.is_cuda and a.dtype == torch.float32 and _rounds_to_tf32():
+        return multiply(a.double(), b.double()).float()
+    return without_autocast(multiply, a, b)
+
+
+def _rounds_to_tf32() -> bool:
+    return not torch.compiler.is_compiling() and torch.backends.cuda.matmul.fp32_precision == "tf32"

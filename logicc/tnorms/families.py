@@ -82,10 +82,10 @@ class LukasiewiczTNorm(TNorm):
     """max(0, Σv - n + 1) and min(1, Σv)."""
 
     def conjunction(self, values: Tensor) -> Tensor:
-        return (1 - (1 - values).sum(0)).clamp(min=0)
+        return numerics.not_below_zero(1 - (1 - values).sum(0))
 
     def disjunction(self, values: Tensor) -> Tensor:
-        return values.sum(0).clamp(max=1)
+        return numerics.at_most_one(values.sum(0))
 
     def _built_in(self) -> Operators:
         pair = (ops.BOUNDED_AND, ops.BOUNDED_OR)

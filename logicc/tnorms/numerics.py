@@ -36,6 +36,16 @@ def complement(truth: Tensor) -> Tensor:
     return torch.rsub(truth, 1)
 
 
+def not_below_zero(values: Tensor) -> Tensor:
+    """With a gradient at 0 itself, which `clamp` has only before torch 2.14."""
+    return torch.threshold(values, -1e-30, 0)
+
+
+def at_most_one(values: Tensor) -> Tensor:
+    """For values of 0 or more. There is no gradient at 1, where nothing is left to learn."""
+    return torch.nn.functional.hardtanh(values)
+
+
 def safe_log(truth: Tensor) -> Tensor:
     """`LOG_ZERO` at 0. Just above 0 the value is exact, but the gradient 1 / truth is capped, or it would overflow."""
     floor, plain = torch.finfo(truth.dtype).tiny ** 0.8, truth.detach()

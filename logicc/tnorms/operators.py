@@ -56,15 +56,11 @@ def _repeated_log_any(log: Tensor, times: Any) -> Tensor:
 
 
 def _what_is_left(total: Tensor) -> Tensor:
-    return torch.threshold(1 - total, -1e-30, 0)  # as clamp(min=0), whose backward pass is several times slower
-
-
-def _at_most_one(total: Tensor) -> Tensor:
-    return torch.nn.functional.hardtanh(total)
+    return numerics.not_below_zero(numerics.complement(total))
 
 
 def _bounded_sum(values: Tensor, dims: Dims) -> Tensor:
-    return values.sum(dims).clamp(max=1)
+    return numerics.at_most_one(values.sum(dims))
 
 
 def _mean_or_one(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
@@ -126,7 +122,7 @@ MIN, MAX = duals(
 )
 BOUNDED_AND, BOUNDED_OR = duals(
     Operator("Łukasiewicz and", OfSum(_what_is_left, True), associative=True, adds="linear"),
-    Operator("Łukasiewicz or", OfSum(_at_most_one), _LOG_BOUNDED_SUM, associative=True),
+    Operator("Łukasiewicz or", OfSum(numerics.at_most_one), _LOG_BOUNDED_SUM, associative=True),
 )
 MEAN_ERROR, MEAN_POWER = duals(Operator("p-mean error", None), Operator("p-mean", POWER_MEAN, _LOG_POWER_MEAN))
 MEAN = replace(MEAN_POWER, name="mean")

@@ -7,6 +7,7 @@ from typing import Any
 
 from logicc.compiler.graph.nodes import Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Read, const
+from logicc.compiler.runtime.guarded_calls import Guarding
 from logicc.compiler.runtime.site import Site
 
 LOGITS = ("sigmoid", "softmax", "exp")
@@ -91,7 +92,7 @@ class Usage:
 
     calls: dict[Node, set[Any]] = field(default_factory=dict)  # the ways in which each table is read
     whole_calls: set[Node] = field(default_factory=set)  # those whose whole table is needed, and is small
-    guarded_models: set[Node] = field(default_factory=set)
+    guarded_models: dict[Node, Guarding] = field(default_factory=dict)
     domains: set[Node] = field(default_factory=set)  # the tensors that quantifiers walk
 
 

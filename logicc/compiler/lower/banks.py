@@ -21,6 +21,8 @@ from logicc.compiler.runtime.matrices import (
 )
 from logicc.compiler.runtime.signature import Mode
 
+_MEMBERS = ("members",)  # not a string, which a variable's name could equal
+
 
 class Row(NamedTuple):
     """A value that is one row of a bank: a tensor that has a member axis."""
@@ -30,11 +32,15 @@ class Row(NamedTuple):
 
 
 def members(count: int) -> Axis:
-    return Axis(const(count), "members", t.MEMBERS)
+    return Axis(const(count), _MEMBERS, t.MEMBERS)
+
+
+def is_members(axis: Axis) -> bool:
+    return axis.tag == _MEMBERS
 
 
 def member_axis(bank: Ref) -> Axis:
-    return next(axis for axis in bank.axes if axis.tag == "members")
+    return next(axis for axis in bank.axes if is_members(axis))
 
 
 def member_count(bank: Ref) -> int:
@@ -42,7 +48,7 @@ def member_count(bank: Ref) -> int:
 
 
 def with_members(axes: Axes, count: int) -> Axes:
-    return tuple([members(count) if axis.tag == "members" else axis for axis in axes])
+    return tuple([members(count) if is_members(axis) else axis for axis in axes])
 
 
 def stacked(dim: int, *tensors: Tensor) -> Tensor:
@@ -71,7 +77,7 @@ class Banks(Layout):
         return Ref(self.emit(torch.select, bank.op, dim, found.position), (*bank.axes[:dim], *bank.axes[dim + 1 :]))
 
     def deposit(self, nodes: Sequence[Node], bank: Ref, positions: Sequence[int] | None = None) -> None:
-        has_members = any(axis.tag == "members" for axis in bank.axes)
+        has_members = any(is_members(axis) for axis in bank.axes)
         for node, position in zip(nodes, positions or range(len(nodes))):
             self.values[node] = Row(bank, position) if has_members else bank
 
@@ -82,7 +88,7 @@ class Banks(Layout):
         banks = sorted(dict.fromkeys(row.bank for row in found if isinstance(row, Row)), key=lambda b: -b.op.number)
         singles = list(dict.fromkeys(ref for ref in found if isinstance(ref, Ref)))
         order = banks[0].axes if banks else (members(0), *self.order_for(singles))
-        dim = [axis.tag for axis in order].index("members")
+        dim = [is_members(axis) for axis in order].index(True)
         rest = (*order[:dim], *order[dim + 1 :])
         starts: dict[Ref, int] = {}
         parts, total = [], 0
@@ -123,7 +129,7 @@ class Banks(Layout):
         pool, rows = self.pooled([node for group in groups for node in group])
         targets = [i for i, group in enumerate(groups) for _ in group]
         if weights or sums_are_dense(len(groups), member_count(pool), len(rows)):
-            last = pool.axes[-1].tag == "members" and len(pool.axes) > 1
+            last = is_members(pool.axes[-1]) and len(pool.axes) > 1
             pool = pool if last else self.leading(pool)
             entries = [targets, rows, list(weights or [1.0] * len(rows))]
             matrix = self.made(incidence, entries, [len(groups), member_count(pool)])

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.lower.banks import Row, members
 from logicc.compiler.lower.layout import Ref
 from logicc.compiler.lower.reductions import Reductions, is_double_sum, is_plain_sum
-from logicc.compiler.runtime import calls, kernels, left_out
+from logicc.compiler.runtime import calls, kernels
 from logicc.compiler.runtime.blocks import TRACE, Block, Branching, Fallback, Op
 from logicc.compiler.runtime.checks import Checks
+from logicc.compiler.runtime.guarded_calls import Guarding, run_guarded
 from logicc.compiler.runtime.signature import Mode
 from logicc.compiler.runtime.tiling import Tiling
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
+from logicc.tnorms.execution import sent
 
 _LEAST_BATCH = 3
 _CPU = torch.device("cpu")
@@ -37,9 +40,9 @@ class Plan:
         mode: Mode,
         table: Any,
         given: Sequence[Node] | None = None,
-        guarded: Collection[Node] = (),
+        guarded: Mapping[Node, Guarding] | None = None,
     ) -> None:
-        self.lowering = lowering = Lowering(mode, table, given is None and not mode.traced, guarded)
+        self.lowering = lowering = Lowering(mode, table, given is None and not mode.traced, guarded or {})
         for slot, node in enumerate(given or ()):
             lowering.values[node] = lowering.value(t.Input(slot))
         lowering.ensure(outputs)
@@ -50,14 +53,14 @@ class Plan:
         self.goals: list[Any] = []
         self.immediate = mode.reads_freely
 
-    def run(self, inputs: Sequence[Any], observer: Any = None) -> list[Any]:
+    def run(self, inputs: Sequence[Any], observer: Any = None, cleans: bool = False) -> list[Any]:
         frame = dict(enumerate(inputs))
-        checks = frame[self.checks] = Checks(self.immediate)
+        checks = frame[self.checks] = Checks(self.immediate, cleans)
         if observer is not None:
             frame[TRACE] = observer
         results = self.block.run(frame)
-        if checks.pending:
-            checks.finish()
+        if (checks.pending or checks.suspect) and not checks.finish():
+            return self.run(inputs, observer, cleans=True)
         return results
 
 
@@ -79,7 +82,7 @@ class BySizes:
         if result is None:
             with torch.inference_mode(False):
                 result = self.plan.run(sizes)[0]
-                result = result.to(self.device, non_blocking=True) if isinstance(result, Tensor) else result
+                result = sent(result, self.device) if isinstance(result, Tensor) else result
             if len(self.results) >= _KEPT_RESULTS:
                 self.results = {}
             if not isinstance(result, Tensor) or result.numel() * (len(self.results) + 1) <= _LARGEST_KEPT:
@@ -96,7 +99,7 @@ def _missing(name: str) -> None:
 
 
 class Lowering(Reductions):
-    def __init__(self, mode: Mode, table: Any, caches: bool, guarded: Collection[Node]) -> None:
+    def __init__(self, mode: Mode, table: Any, caches: bool, guarded: Mapping[Node, Guarding]) -> None:
         super().__init__(mode)
         self.nodes, self.caches = table, caches
         self.guarded = guarded  # the models that some guard reads only part of
@@ -135,7 +138,7 @@ class Lowering(Reductions):
         if isinstance(node, t.Reduce):
             return node.reducer, node.over, node.mask, node.parameters, *[body.axes for body in node.bodies]
         if isinstance(node, t.Map | t.Rescue):
-            shapes = [o if isinstance(o, (*_NUMBERS, t.Context)) else o.axes for o in node.operands]
+            shapes = [o if isinstance(o, (*_NUMBERS, t.Context, t.Input)) else o.axes for o in node.operands]
             return type(node), node.fields[0], *shapes
         if type(node) is t.Calc:  # terms have dimensions of their own, which only one bank is sure to share
             rows = [self.values[operand] for operand in node.operands]
@@ -261,12 +264,21 @@ class Lowering(Reductions):
         refs = [self.value(leaf) for leaf in node.leaves]
         kinds = list(calls.leaf_kinds(node.layout))
         model, dims = self.op(node.model), node.dims
-        run = left_out.run_guarded if node.model in self.guarded and not self.mode.traced else Model.run
+        guarding = None if self.mode.traced else self.guarded.get(node.model)
+        run = [run_guarded, guarding, self.checks] if guarding else [Model.run]
         if len(dims) == 1 and node.layout[2] == (calls.ROWS,) * len(refs) and all(ref.axes for ref in refs):
-            return self.emit(run, model, *[ref.op for ref in refs], once=True)
+            return self.emit(*run, model, *[ref.op for ref in refs], once=True)
         leaves = [ref.op if kind == calls.VALUE else self.aligned(ref, dims, True) for ref, kind in zip(refs, kinds)]
         layout = None if list(node.layout[2]) == kinds else node.layout
-        return self.emit(calls.call, run, model, layout, self.sizes(node), *leaves, once=True)
+        return self.emit(
+            calls.call,
+            self.emit(partial, *run) if guarding else Model.run,
+            model,
+            layout,
+            self.sizes(node),
+            *leaves,
+            once=True,
+        )
 
     def sizes(self, call: t.Call) -> Op:
         return self.emit(kernels.together, *[self.op(axis.size) for axis in call.dims])

@@ -102,7 +102,7 @@ class Reductions(Indexing):
         if len(nodes) > 1 and first.reducer.pair and len(first.operands) <= _MOST_PAIRS - bool(first.reducer.locate):
             return self.paired(first.reducer, [self.column(column) for column in zip(*[n.operands for n in nodes])])
         count = len(first.operands) // first.sides
-        axis = Axis(const(count), "operands", t.MEMBERS)
+        axis = Axis(const(count), ("operands",), t.MEMBERS)
         sides = [self.side(nodes, side * count, axis) for side in range(first.sides)]
         weights = Ref(self.table([float(w) for w in first.weights]), (axis,)) if first.weights else None
         return self.reduce(first.reducer, (axis,), weights, sides, first.parameters)

@@ -204,7 +204,7 @@ class Resolver(Domains):
         return tuple(term.values) if term.kind == "text" and term.values else term.classes
 
     def quantified(self, expr: Quantified) -> Node:
-        outer = (dict(self.variables), self.depth, self.guarded, self.place)
+        outer = (dict(self.variables), self.depth, self.guarded, self.by_data, self.place)
         binding, listed, shown = Quantifying(expr.kind == "forall"), True, []
         for binder in expr.binders:
             axis, terms, is_listed = self.bind(binder, expr)
@@ -216,12 +216,12 @@ class Resolver(Domains):
         self.bindings.append(binding)
         self.guarded, self.place = self.guarded or expr.where is not None, object()
         guards = () if expr.where is None else conjuncts(self.formula(expr.where))
-        self.place = object()
+        self.by_data, self.place = self.by_data or not all(guard.fixed for guard in guards), object()
         body = self.formula(expr.body)
         self.bindings.pop()
         if self.uncalled.intersection(binding.axes):
             guards, body = (), Known(True)
-        self.variables, self.depth, self.guarded, self.place = outer
+        self.variables, self.depth, self.guarded, self.by_data, self.place = outer
 
         parts = (tuple(binding.axes), tuple(dict.fromkeys(binding.bounds)), guards, body, tuple(shown))
         over, bounds, guards, body, names = self.with_sizes(parts, expr)

@@ -13,6 +13,7 @@ from logicc.compiler.graph.reindexing import make_call
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve.scope import Environment, Scope, Symbol, Term, literal
 from logicc.compiler.runtime import algebra, calls, lookup
+from logicc.compiler.runtime.guarded_calls import Guarding
 from logicc.errors import suggestion
 from logicc.grounding.models import Predicate
 from logicc.logic.tree import Expr
@@ -40,6 +41,7 @@ class Terms(Scope):
         self.bindings: list[Quantifying] = []
         self.witnesses: dict[Node, list[tuple[bool, Node]]] = {}  # for a pending size: (exact, a size)
         self.guarded = False
+        self.by_data = False  # some enclosing guard depends on tensors
         self.place: Any = None  # the guard or body of the innermost quantifier
         self.in_call = False
         self.uncalled: set[Any] = set()  # empty listed domains whose values would be a model's inputs
@@ -240,7 +242,8 @@ class Terms(Scope):
     def call(self, symbol: Symbol, arguments: Any, selectors: int | None, expr: Expr) -> tuple[Node, list[Node]]:
         """A model's whole table, and the indices at which these arguments read it."""
         if self.guarded:
-            self.usage.guarded_models.add(symbol.runner)
+            by_data, as_term = self.usage.guarded_models.get(symbol.runner, Guarding())
+            self.usage.guarded_models[symbol.runner] = Guarding(by_data or self.by_data, as_term or selectors is None)
         outer, self.in_call = self.in_call, True
         inputs = tuple([self.term(argument) for argument in arguments])
         self.in_call = outer

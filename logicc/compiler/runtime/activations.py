@@ -12,7 +12,7 @@ from torch.nn.functional import logsigmoid
 from logicc.compiler.runtime.algebra import widened
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.site import Site
-from logicc.tnorms.execution import without_autocast
+from logicc.tnorms.execution import precisely
 from logicc.tnorms.numerics import LOG_ZERO, complement, log_complement, safe_log
 
 _FEW_CLASSES = 64
@@ -41,7 +41,7 @@ def other_classes(shares: Tensor) -> Tensor:
     if count <= _FEW_CLASSES:
         others = shares.new_ones((count, count))
         others.diagonal().zero_()
-        return without_autocast(torch.matmul, shares, others)
+        return precisely(torch.matmul, shares, others)
     top = shares > 0.75
     return torch.where(top, torch.where(top, 0, shares).sum(-1, keepdim=True), 1 - shares)
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from logicc.budgets import limits
 from logicc.compiler.runtime.kernels import check_classes
+from logicc.compiler.runtime.recomputation import recomputed
 from logicc.compiler.runtime.site import Site
 from logicc.grounding import layers
 from logicc.grounding.models import Model
@@ -54,9 +54,8 @@ def call(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], *leaves: A
             width += math.prod(leaf.shape[len(sizes) :]) if isinstance(leaf, Tensor) else 0
         if rows * width > limits.model_inputs and not is_traced() and model.may_split():
             step = max(1, sizes[0] * limits.model_inputs // (_PIECES_PER_BUDGET * rows * width))
-            starts = range(0, sizes[0], step)
-            piece = partial(_piece, run, model, layout, sizes, leaves)
-            return Pieces(checkpoint(piece, i, min(step, sizes[0] - i), use_reentrant=False) for i in starts)
+            piece = partial(_piece, run, model, layout, sizes, leaves, step)
+            return Pieces(recomputed(piece, range(0, sizes[0], step), (model, *leaves)))
     return _run(run, model, layout, sizes, leaves)
 
 
@@ -66,7 +65,8 @@ def _run(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], leaves: An
     return run(model, *(flat if layout is None else _assemble(layout, iter(flat))))
 
 
-def _piece(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, start: int, length: int) -> Any:
+def _piece(run: Any, model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, step: int, start: int) -> Any:
+    length = min(step, sizes[0] - start)
     cut = [leaf[start : start + length] if isinstance(leaf, Tensor) and len(leaf) > 1 else leaf for leaf in leaves]
     return _run(run, model, layout, (length, *sizes[1:]), cut)
 

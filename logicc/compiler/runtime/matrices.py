@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logicc.tnorms.execution import without_autocast
+from logicc.tnorms.execution import precisely
 
 # A matrix product beats a gather while it has at most this many entries for each one that is not zero.
 _DENSE_RATIO = 64
@@ -33,10 +33,10 @@ def sums_by_matrix(bank: Tensor, matrix: Tensor, last: bool) -> Tensor:
     if matrix.dtype != bank.dtype or matrix.device != bank.device:
         matrix = matrix.to(bank)
     if last:
-        return without_autocast(torch.nn.functional.linear, bank, matrix)
+        return precisely(torch.nn.functional.linear, bank, matrix)
     if bank.dim() <= 2:
-        return without_autocast(torch.matmul, matrix, bank)
-    return without_autocast(torch.matmul, matrix, bank.flatten(1)).unflatten(1, bank.shape[1:])
+        return precisely(torch.matmul, matrix, bank)
+    return precisely(torch.matmul, matrix, bank.flatten(1)).unflatten(1, bank.shape[1:])
 
 
 def sums_by_index(bank: Tensor, rows: Tensor, targets: Tensor, count: int) -> Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from logicc.compiler.runtime.blocks import CALLED, Block, Control, Frame, Op
+from logicc.compiler.runtime.recomputation import recomputed
 
 
 class Tiling(Control):
@@ -64,7 +64,7 @@ class _Loop:
         def tile(start: int) -> list[Tensor]:
             return self.block.run(self.window(start, {}))
 
-        results = [checkpoint(tile, start, use_reentrant=False) for start in self.starts]
+        results = recomputed(tile, self.starts, self.frame.values())
         return [torch.cat(parts) for parts in zip(*results)]
 
     def gradients(self, arriving: Sequence[Tensor]) -> list[Tensor | None]:

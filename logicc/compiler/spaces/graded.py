@@ -180,8 +180,9 @@ class Spaces(Classical):
         if isinstance(node, Literal):
             return node.atom.reading in ("sigmoid", "softmax") or node.atom.reading == "exp" and node.positive
         if isinstance(node, Gate | Quant):
-            if not node.operator.log or node.operator.both_sides or isinstance(node, Quant) and node.guards:
-                return node.operator is ops.PRODUCT and self.never_zero(parts_of(node)[0])
+            may_be_empty = isinstance(node, Quant) and not node.operator.conjunctive
+            if not node.operator.log or node.operator.both_sides or may_be_empty:
+                return False
         elif not isinstance(node, Ratio):
             return isinstance(node, Logarithm) and node.guarded
         return all(self.never_zero(part) for part in parts_of(node))
