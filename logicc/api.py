@@ -13,6 +13,8 @@ from logicc.losses.expression import CompiledExpression
 from logicc.losses.logic_loss import LogicLoss, PostProcessing
 from logicc.tnorms import Aggregator, PMean, PMeanError, TNorm
 
+_FORALL, _EXISTS = PMeanError(2), PMean(2)  # shared, so that the members of a CombinedLoss run as one
+
 
 class RealLogicCompiler(TNormCompiler):
     """`mode="ltn"`: p-means for the quantifiers, and 1 - s as the loss."""
@@ -21,7 +23,7 @@ class RealLogicCompiler(TNormCompiler):
         super().__init__(tnorm or "s-product")
 
     def _backend(self, backend: Backend) -> Backend:
-        forall, exists = backend.forall or PMeanError(2), backend.exists or PMean(2)
+        forall, exists = backend.forall or _FORALL, backend.exists or _EXISTS
         return replace(backend, connectives=self.tnorm, forall=forall, exists=exists, loss="linear")
 
 

@@ -58,18 +58,18 @@ class _Chance:
         log_odds = (log_truths - log_falsities).double()
         if self.cap * (log_odds.max().item() + math.log(len(log_odds))) > _LARGEST_LOG:
             return None
-        odds, none_yet = log_odds.exp(), log_falsities.double().cumsum(0)
-        last, ways = odds, [torch.ones_like(odds[0])]  # the ways in which case i is the j-th success
-        for _ in range(self.cap - 1):
-            running = last.cumsum(0)
-            ways.append(running[-1])
-            last = torch.cat([torch.zeros_like(odds[:1]), odds[1:] * running[:-1]])
-        wanted = [count for counts in self.counts for count in counts]
-        parts = [sum(ways[count] for count in wanted if count < self.cap)] if min(wanted) < self.cap else []
-        scale = none_yet[-1]
+        odds, wanted = log_odds.exp(), [count for counts in self.counts for count in counts if count <= self.cap]
+        ways = [odds]  # ways[j][i]: those in which case i + j is success number j + 1
+        for earlier in range(1, max(wanted)):
+            ways.append(odds[earlier:] * ways[-1][:-1].cumsum(0))
+        parts: list[Any] = [ways[count - 1].sum(0) if count else 1 for count in wanted if count < self.cap]
+        scale: Any = log_falsities.sum(0, dtype=torch.float64)
         if self.cap in wanted:
-            parts, scale = [*[part * scale.exp() for part in parts], (last * none_yet.exp()).sum(0)], 0 * scale
-        total: Any = sum(parts)
+            none_yet = log_falsities.cumsum(0, dtype=torch.float64)[self.cap - 1 :].exp()
+            parts, scale = [*[part * scale.exp() for part in parts], (ways[-1] * none_yet).sum(0)], 0
+        elif wanted == [0]:
+            return scale.to(log_truths.dtype)
+        total: Any = sum(parts[1:], parts[0])
         return (total.log() + scale).to(log_truths.dtype) if least(total) > 1e-30 else None
 
     def convolve(self, a: Tensor, b: Tensor, zero: float) -> Tensor:
@@ -117,10 +117,11 @@ def kth_largest(k: int, exactly: bool) -> Operator | None:
     return None if exactly else Operator("k-th largest", Reducer("k-th largest", over, 0, regroups=False))
 
 
+def _within_bounds(excess: Tensor) -> Tensor:
+    """With a gradient at both ends: `at_most` learns at 1, as `at_least` does at 0."""
+    return torch.where(excess > 1, 1, not_below_zero(excess))
+
+
 @cache
 def bounded_count(k: int, exactly: bool) -> Operator | None:
-    def finish(total: Tensor) -> Tensor:
-        excess = total - (k - 1)  # with a gradient at both ends: at_most learns at 1, as at_least does at 0
-        return torch.where(excess > 1, 1, not_below_zero(excess))
-
-    return None if exactly else Operator("bounded count", OfSum(finish))
+    return None if exactly else Operator("bounded count", OfSum(_within_bounds, level=k - 1))

@@ -12,14 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logicc.tnorms import fused
 from logicc.tnorms.execution import can_peek, is_traced, least
-
-Dims = tuple[int, ...]
+from logicc.tnorms.fused import Dims
 
 LOG_ZERO = -1e20  # finite, so that differences and gradients never become NaN
 LOG_FLOOR = -100.0  # what a truth of exactly 0 counts as in a loss, as in BCELoss
 TINY = 1e-18  # the gradient of b / a divides by its square, which float32 must hold
-_SHORT_NORM = 2**15  # a norm is fewer operations than a mean, but over more entries it is less precise
 _LINEAR_BELOW = -40.0  # a disjunction of truths under exp(-40) is their sum, to full precision
 
 
@@ -81,13 +80,6 @@ def product(values: Tensor, dims: Dims) -> Tensor:
     return values[0]
 
 
-def either(a: Tensor, b: Tensor) -> Tensor:
-    """a + b - ab in one operation."""
-    if a.dtype != b.dtype:
-        return a + (1 - a) * b
-    return torch.lerp(a, a.new_ones(()), b)
-
-
 def any_of(values: Tensor, dims: Dims) -> Tensor:
     """1 - Π(1 - v). The product has the right gradient at 1, and logarithms the right value near 0."""
     none = product(1 - values, dims)
@@ -106,21 +98,31 @@ def in_logs(disjunction: Callable[[Tensor, Dims], Tensor]) -> Callable[[Tensor, 
     return over
 
 
+def _total_weight(weights: Tensor, shape: Any, dims: Dims) -> Tensor:
+    """`weights.expand(shape).sum(dims)`, without adding up the copies."""
+    weights = weights[(None,) * (len(shape) - weights.dim())]
+    copies = math.prod([shape[dim] for dim in dims if weights.shape[dim] == 1])
+    return weights.sum(dims) if copies == 1 else weights.sum(dims) * copies
+
+
 def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
     """mean(v^p)^(1/p), which is 0 over no cases."""
     count: Any = 1
     for dim in dims:
         count *= values.shape[dim]
-    if weights is None and p == 2 and 0 < count <= _SHORT_NORM and can_peek(values):
+    if weights is None and p == 2 and count and can_peek(values) and not fused.is_large(values, values):
+        # Fewer operations than a mean; but over many entries, slower and less precise.
         norm = torch.linalg.vector_norm(values, 2, dims)
         if least(norm) > 1e-9:
             return norm / math.sqrt(count)
     if weights is not None:
-        values = torch.where(weights if weights.dtype == torch.bool else weights > 0, values, 0)
-        count = weights.expand(values.shape).sum(dims)
-        count = torch.where(count > 0, count, 1)
+        values = fused.overwritten(values, weights if weights.dtype == torch.bool else weights > 0, 0)
+        count = _total_weight(weights, values.shape, dims)
+        count = count.clamp(min=TINY if count.is_floating_point() else 1)
 
     def mean_power(base: Tensor) -> Tensor:
+        if p == 2 and (weights is None or weights.dtype == torch.bool):
+            return fused.sum_of_squares(base, dims) / count
         powers = base if p == 1 else base**p
         if weights is None:
             return powers.mean(dims)
@@ -155,7 +157,12 @@ def log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
     return torch.nn.functional.hardtanh(log_b - log_a, -math.inf, 0.0)
 
 
-def ratio_loss(log_a: Tensor, log_b: Tensor) -> Tensor:
+def loss_of_ratio(a: Tensor, b: Tensor) -> Tensor:
+    """-log min(1, b / a), where b is not tiny."""
+    return torch.threshold(a / b, 1, 1).log()
+
+
+def loss_of_log_ratio(log_a: Tensor, log_b: Tensor) -> Tensor:
     return (log_a - log_b).relu()
 
 

@@ -5,7 +5,6 @@ The compiler never asks which back end it has. Each rewrite asks an operator for
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from logicc.tnorms import numerics
+from logicc.tnorms import fused, numerics
 from logicc.tnorms.numerics import LOG_ZERO, Dims
+
+_BEYOND = 1e36  # past every truth and every logarithm
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +37,17 @@ class Reducer:
         if self.masks:
             return self.over(values, dims, mask, *more)
         if mask is not None and self.locate and values.numel():
-            beyond = math.inf if self.locate is torch.argmin else -math.inf  # or it would share a tie's gradient
-            extreme = self.over(torch.where(mask, values, beyond), dims)
-            return torch.where(extreme == beyond, self.identity, extreme)
+            extreme = self.over(self.never_chosen(values, mask), dims)
+            return torch.where(extreme.abs() > _BEYOND / 2, self.identity, extreme)
         if mask is not None:
-            values = torch.where(mask, values, self.identity)
+            values = fused.overwritten(values, mask, self.identity)
         if values.numel() == 0 and values.dtype != torch.bool:
             return values.sum(dims) + self.identity
         return self.over(values, dims)
+
+    def never_chosen(self, values: Tensor, mask: Tensor) -> Tensor:
+        """With the identity in their place, the cases that are left out could share a tie's gradient."""
+        return fused.overwritten(values, mask, _BEYOND if self.locate is torch.argmin else -_BEYOND)
 
 
 def _repeated_any(truth: Tensor, times: Any) -> Tensor:
@@ -53,10 +57,6 @@ def _repeated_any(truth: Tensor, times: Any) -> Tensor:
 def _repeated_log_any(log: Tensor, times: Any) -> Tensor:
     level = log.detach().clamp(min=-60)
     return _repeated_any((log - log.detach() + level).exp(), times).log() + (log.detach() - level)
-
-
-def _what_is_left(total: Tensor) -> Tensor:
-    return numerics.not_below_zero(numerics.complement(total))
 
 
 def _bounded_sum(values: Tensor, dims: Dims) -> Tensor:
@@ -74,19 +74,21 @@ ANY = Reducer("any", torch.any, False, torch.logical_or)
 MULTIPLY = Reducer("product", numerics.product, 1, torch.mul, repeated=torch.pow)
 POWER_MEAN = Reducer("p-mean", numerics.power_mean, 0, masks=True, weighs=True)
 _LOG_POWER_MEAN = Reducer("log p-mean", numerics.log_power_mean, LOG_ZERO, masks=True, weighs=True)
-_ANY_OF = Reducer("probabilistic or", numerics.any_of, 0, numerics.either, repeated=_repeated_any)
+_ANY_OF = Reducer("probabilistic or", numerics.any_of, 0, fused.either, repeated=_repeated_any)
 _LOG_ANY_OF = Reducer("log or", numerics.in_logs(numerics.any_of), LOG_ZERO, repeated=_repeated_log_any)
 _LOG_BOUNDED_SUM = Reducer("log bounded sum", numerics.in_logs(_bounded_sum), LOG_ZERO)
-_MIN = Reducer("min", torch.amin, 1, torch.minimum, locate=torch.argmin)
-_MAX = Reducer("max", torch.amax, 0, torch.maximum, locate=torch.argmax)
+_MIN = Reducer("min", fused.amin, 1, fused.minimum, locate=torch.argmin)
+_MAX = Reducer("max", fused.amax, 0, fused.maximum, locate=torch.argmax)
 
 
 @dataclass(frozen=True)
 class OfSum:
-    """An operator that is a function of the sum of its operands' truths, or of their falsities."""
+    """A function of how far the sum of the operands' truths, or of their falsities, is above a level, or below it."""
 
     finish: Callable[[Tensor], Tensor]
     of_falsities: bool = False
+    level: float = 0
+    above: bool = True
     log_finish: Callable[[Tensor], Tensor] | None = None
 
 
@@ -121,9 +123,10 @@ MIN, MAX = duals(
     Operator("max", _MAX, replace(_MAX, identity=LOG_ZERO), associative=True),
 )
 BOUNDED_AND, BOUNDED_OR = duals(
-    Operator("Łukasiewicz and", OfSum(_what_is_left, True), associative=True, adds="linear"),
+    Operator("Łukasiewicz and", OfSum(numerics.not_below_zero, True, 1, above=False), associative=True, adds="linear"),
     Operator("Łukasiewicz or", OfSum(numerics.at_most_one), _LOG_BOUNDED_SUM, associative=True),
 )
+EXCLUSIVE_CASES = Operator("sum of exclusive cases", SUM, Reducer("log sum", numerics.in_logs(torch.sum), LOG_ZERO))
 MEAN_ERROR, MEAN_POWER = duals(Operator("p-mean error", None), Operator("p-mean", POWER_MEAN, _LOG_POWER_MEAN))
 MEAN = replace(MEAN_POWER, name="mean")
 MEAN.dual = replace(MEAN, truth=Reducer("mean", _mean_or_one, 1, masks=True, weighs=True), log=None, dual=MEAN)

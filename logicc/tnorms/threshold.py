@@ -18,15 +18,14 @@ from logicc.tnorms.operators import OfSum, Operator, Operators, duals, operators
 def _unit(alpha: float | None, level: float, above: bool, ties: bool, of_falsities: bool) -> OfSum:
     """Fires where a sum is above `level`, or below it. With no `alpha` it is a step, true at `ties`."""
 
-    def margin(total: Tensor) -> Tensor:
-        return total - level if above else level - total
-
-    if alpha is None:  # `0 * total` keeps the graph, so that backward() works
-        return OfSum(lambda total: (margin(total) >= 0 if ties else margin(total) > 0) + 0 * total, of_falsities)
+    if alpha is None:  # `0 * margin` keeps the graph, so that backward() works
+        return OfSum(lambda margin: (margin >= 0 if ties else margin > 0) + 0 * margin, of_falsities, level, above)
     return OfSum(
-        lambda total: torch.sigmoid(alpha * margin(total)),
+        lambda margin: torch.sigmoid(alpha * margin),
         of_falsities,
-        lambda total: torch.nn.functional.logsigmoid(alpha * margin(total)),
+        level,
+        above,
+        lambda margin: torch.nn.functional.logsigmoid(alpha * margin),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from logicc.compiler.graph.formulas import Atom, Connective
 from logicc.compiler.graph.nodes import Node, axes_of, remembered
-from logicc.compiler.graph.tensors import Axis
+from logicc.compiler.graph.tensors import Axis, Table
 from logicc.compiler.runtime.site import Site
 from logicc.tnorms.operators import Operator
 
@@ -78,6 +78,15 @@ class Either(Node):
     assumed: bool  # `then` may be taken on trust, since computing it raises a doubt if the test fails
 
 
+class Agreement(Node):
+    """An equivalence, which is `other` or its negation wherever `label` is 1 or 0."""
+
+    label: Node
+    other: Node
+    general: Node  # for any truth of `label`
+    opposite: Node  # the negation of that
+
+
 class Negation:
     """1 - x, in a form that keeps its precision."""
 
@@ -93,6 +102,8 @@ class Negation:
                 return Crisp(Connective("not", (formula,), None))
             case Complement(operand):
                 return operand
+            case Agreement(label, other, general, opposite):
+                return Agreement(label, self.negate(other), opposite, general)
             case Either(test, then, otherwise, assumed):
                 return Either(test, self.negate(then), self.negate(otherwise), assumed)
             case Gate(operator, operands, weights, p) if operator.dual:
@@ -107,8 +118,17 @@ def parts_of(node: Node) -> tuple[Node, ...]:
     match node:
         case Gate(_, operands) | Applied(_, operands):
             return operands
-        case Quant(_, _, _, operand) | Complement(operand):
+        case Quant(_, _, _, operand) | Complement(operand) | Agreement(_, _, operand):
             return (operand,)
         case Ratio(a, b) | Either(_, a, b):
             return a, b
     return ()
+
+
+def is_table(node: Node) -> bool:
+    """Whether a node reads truths that were bound as a tensor. Those are most often labels."""
+    return (
+        isinstance(node, Literal)
+        and isinstance(node.atom.source, Table)
+        and node.atom.reading in ("probability", "crisp")
+    )

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.nodes import Node, grouped
 from logicc.compiler.graph.tensors import Axis, const
-from logicc.compiler.lower.layout import Axes, Layout, Ref, packed
+from logicc.compiler.lower.layout import Axes, Ref
+from logicc.compiler.lower.transfers import Transfers
+from logicc.compiler.runtime.blocks import Op
 from logicc.compiler.runtime.matrices import (
     incidence,
     sums_are_dense,
     sums_by_index,
     sums_by_matrix,
-    taken,
 )
 from logicc.compiler.runtime.signature import Mode
 
@@ -59,10 +60,22 @@ def joined(dim: int, *tensors: Tensor) -> Tensor:
     return torch.cat(tensors, dim)
 
 
-class Banks(Layout):
+def leading_axes(bank: Ref, count: int) -> Axes:
+    return members(count), *[axis for axis in bank.axes if not is_members(axis)]
+
+
+def one_bank(found: Sequence[Ref | Row]) -> Ref | None:
+    """The bank that holds all of these, if there is one."""
+    first = found[0]
+    return first.bank if isinstance(first, Row) and all(row[0] == first.bank for row in found) else None
+
+
+class Banks(Transfers):
     def __init__(self, mode: Mode) -> None:
         super().__init__(mode)
         self.values: dict[Node, Ref | Row] = {}
+        self.level = Op()  # made when the nodes at hand had all their operands
+        self.mixtures: dict[Any, list[tuple[Op, list[Ref | Row]]]] = {}  # rows of several banks that a level reads
 
     def ensure(self, nodes: Sequence[Node]) -> None:
         raise NotImplementedError
@@ -73,52 +86,78 @@ class Banks(Layout):
         found = self.values[node]
         if isinstance(found, Ref):
             return found
-        bank, dim = found.bank, found.bank.axes.index(member_axis(found.bank))
-        return Ref(self.emit(torch.select, bank.op, dim, found.position), (*bank.axes[:dim], *bank.axes[dim + 1 :]))
+        return Ref(self.take(*_described(found.bank), found.position), leading_axes(found.bank, 1)[1:])
 
     def deposit(self, nodes: Sequence[Node], bank: Ref, positions: Sequence[int] | None = None) -> None:
         has_members = any(is_members(axis) for axis in bank.axes)
         for node, position in zip(nodes, positions or range(len(nodes))):
             self.values[node] = Row(bank, position) if has_members else bank
 
-    def pooled(self, nodes: Sequence[Node]) -> tuple[Ref, list[int]]:
-        """One bank that holds all the nodes, which have the same axes; and the row of each."""
+    def found(self, nodes: Sequence[Node]) -> list[Any]:
         self.ensure(nodes)
-        found = [self.values[node] for node in nodes]
-        banks = sorted(dict.fromkeys(row.bank for row in found if isinstance(row, Row)), key=lambda b: -b.op.number)
-        singles = list(dict.fromkeys(ref for ref in found if isinstance(ref, Ref)))
-        order = banks[0].axes if banks else (members(0), *self.order_for(singles))
-        dim = [is_members(axis) for axis in order].index(True)
-        rest = (*order[:dim], *order[dim + 1 :])
-        starts: dict[Ref, int] = {}
-        parts, total = [], 0
-        for bank in banks:
-            parts.append(self.filled(bank, with_members(order, member_count(bank))))
-            starts[bank], total = total, total + member_count(bank)
-        if singles:
-            parts.append(self.emit(stacked, dim, *[self.filled(ref, rest) for ref in singles]))
-            starts.update({ref: total + i for i, ref in enumerate(singles)})
-        pool = parts[0] if len(parts) == 1 else self.emit(joined, dim, *parts)
-        rows = [starts[row.bank] + row.position if isinstance(row, Row) else starts[row] for row in found]
-        return Ref(pool, with_members(order, total + len(singles))), rows
+        return [self.values[node] for node in nodes]
+
+    def part_of(self, bank: Ref, rows: Sequence[int]) -> Ref:
+        if list(rows) == list(range(member_count(bank))):
+            return bank
+        return Ref(self.take(*_described(bank), tuple(rows)), leading_axes(bank, len(rows)))
+
+    def joint_axes(self, found: Sequence[Ref | Row]) -> Axes:
+        """Without a member axis, and in the order of the latest bank, which saves moving that."""
+        latest = min((row.bank for row in found if isinstance(row, Row)), key=lambda bank: bank.op.number, default=None)
+        return leading_axes(latest, 1)[1:] if latest else self.order_for(found)  # type: ignore[arg-type]
+
+    def pooled(self, found: Sequence[Any], axes: Axes) -> tuple[Ref, list[int]]:
+        """One bank that holds values from several, with `axes` after its members; and the row of each."""
+        parts, places = [], {}  # type: ignore[var-annotated]
+        for bank, rows in grouped(dict.fromkeys(found), lambda row: isinstance(row, Row) and row.bank).items():
+            if not bank:
+                parts.append(self.emit(stacked, 0, *[self.filled(ref, axes) for ref in rows]))
+            else:
+                if 2 * len(rows) > member_count(bank):
+                    rows = [Row(bank, position) for position in range(member_count(bank))]
+                part = self.part_of(bank, [row.position for row in rows])
+                parts.append(self.filled(part, (members(len(rows)), *axes)))
+            places.update({row: place for place, row in enumerate(rows, len(places))})
+        pool = parts[0] if len(parts) == 1 else self.emit(joined, 0, *parts)
+        return Ref(pool, (members(len(places)), *axes)), [places[row] for row in found]
+
+    def together(self, nodes: Sequence[Node]) -> tuple[Ref, list[int]]:
+        """A bank that holds all the nodes, which have the same axes; and the row of each."""
+        found = self.found(nodes)
+        bank = one_bank(found)
+        return (bank, [row.position for row in found]) if bank else self.pooled(found, self.joint_axes(found))
 
     def leading(self, bank: Ref) -> Ref:
-        """The bank with its rows first in memory, where gathering them is fastest."""
-        axis = member_axis(bank)
-        order = (axis, *[other for other in bank.axes if other is not axis])
-        return bank if order == bank.axes else Ref(self.emit(packed, self.aligned(bank, order)), order)
+        """The bank with its rows first in memory."""
+        order = leading_axes(bank, member_count(bank))
+        return Ref(self.repacked(bank, order), order)
 
     def rows(self, nodes: Sequence[Node], any_order: bool = False) -> Ref:
         """The nodes as a bank of their own."""
-        pool, rows = self.pooled(nodes)
-        if any_order:
-            rows.sort()
-        if rows == list(range(member_count(pool))):
-            return pool
-        pool = self.leading(pool)
-        if rows == list(range(rows[0], rows[0] + len(rows))):
-            return Ref(self.emit(torch.narrow, pool.op, 0, rows[0], len(rows)), with_members(pool.axes, len(rows)))
-        return Ref(self.emit(taken, pool.op, self.table(rows)), with_members(pool.axes, len(rows)))
+        bank, rows = self.together(nodes)
+        return self.part_of(bank, sorted(rows) if any_order else rows)
+
+    def rows_from_pool(self, nodes: Sequence[Node], kind: Any) -> Ref:
+        """The same, through one pool for all that this level reads of a `kind`, which must have one dtype."""
+        found = self.found(nodes)
+        newest = min((row.bank if isinstance(row, Row) else row).op.number for row in found)
+        if one_bank(found) or newest < self.level.number:  # what the level has made may itself come from its pool
+            return self.rows(nodes)
+        axes, op = self.joint_axes(found), Op()
+        self.mixtures.setdefault((self.level, kind, axes), []).append((op, found))
+        return Ref(op, (members(len(found)), *axes))
+
+    def seal(self) -> None:
+        filled_in = []
+        for (*_, axes), wanted in self.mixtures.items():
+            pool, rows = self.pooled([row for _, found in wanted for row in found], axes)
+            places = iter(rows)
+            filled_in += [(op, self.part_of(pool, [next(places) for _ in found]).op) for op, found in wanted]
+        self.mixtures = {}
+        super().seal()
+        for op, made in filled_in:
+            op.function, op.inputs = made.function, made.inputs
 
     def column(self, nodes: Sequence[Node]) -> Ref:
         """The same operand of several nodes: a bank, or one value if they all share it."""
@@ -126,7 +165,7 @@ class Banks(Layout):
 
     def sums(self, groups: Sequence[Sequence[Node]], weights: Sequence[float] | None = None) -> Ref:
         """A bank with the sum of each group, whatever their lengths."""
-        pool, rows = self.pooled([node for group in groups for node in group])
+        pool, rows = self.together([node for group in groups for node in group])
         targets = [i for i, group in enumerate(groups) for _ in group]
         if weights or sums_are_dense(len(groups), member_count(pool), len(rows)):
             last = is_members(pool.axes[-1]) and len(pool.axes) > 1
@@ -138,3 +177,7 @@ class Banks(Layout):
             pool = self.leading(pool)
             op = self.emit(sums_by_index, pool.op, self.table(rows), self.table(targets), len(groups))
         return Ref(op, with_members(pool.axes, len(groups)))
+
+
+def _described(bank: Ref) -> tuple[Ref, int, int]:
+    return bank, bank.axes.index(member_axis(bank)), member_count(bank)

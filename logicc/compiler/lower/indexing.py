@@ -8,10 +8,11 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Const, Select, const
 from logicc.compiler.lower.banks import Banks, members
-from logicc.compiler.lower.layout import Ref, packed, permuted
+from logicc.compiler.lower.layout import Ref, permuted
 from logicc.compiler.runtime import lookup
 from logicc.compiler.runtime.site import Site
 
+LEAST_BATCH = 3
 _WASTED_ROWS = 4  # a source serves as a bank, without a gather, while it has at most this many rows per use
 
 
@@ -52,13 +53,14 @@ class Indexing(Banks):
             return Ref(self.emit(lookup.pick, op, dims.index(gathered[0]), self.aligned(indices[0], kept)), kept)
         order = tuple([dims.index(dim) for dim in (*gathered, *views)])
         if order != tuple(range(len(order))):
-            op = self.emit(permuted, op, order)
-            op = self.emit(packed, op) if extra and not shared and len(gathered) == 1 else op
+            op = (
+                self.moved(op, order) if extra and not shared and len(gathered) == 1 else self.emit(permuted, op, order)
+            )
         aligned = [self.aligned(index, extra + kept if shared else extra, explicit=True) for index in indices]
         return Ref(self.emit(lookup.gather, op, len(extra), len(kept), shared, *aligned), extra + kept)
 
     def select_all(self, nodes: Sequence[Select]) -> None:
-        """Selections that differ only in literal indices become one, along a member axis."""
+        """Selections that differ only in literal indices become one, along a member axis, if that pays."""
         first = nodes[0]
         site = first.site or Site.NOWHERE
         columns = {
@@ -77,6 +79,8 @@ class Indexing(Banks):
         if len(columns) == 1 and rows <= _WASTED_ROWS * len(nodes):
             indices[dim] = members(rows)
             self.deposit(nodes, self.selected(Select(source, tuple(indices), site)), column)
+            return
+        if len(nodes) < LEAST_BATCH:
             return
         for dim, column in columns.items():
             indices[dim] = t.select(t.table(column), [members(len(nodes))])

@@ -11,7 +11,7 @@ from torch import Tensor
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis
-from logicc.compiler.runtime import kernels
+from logicc.compiler.runtime import activations, kernels, lookup
 from logicc.compiler.runtime.blocks import Op
 from logicc.compiler.runtime.signature import Mode
 
@@ -89,6 +89,22 @@ class Layout:
             if order[position] not in own:
                 op = self.emit(torch.unsqueeze, op, position - first)
         return op
+
+    def repacked(self, ref: Ref, order: Axes) -> Op:
+        """The tensor laid out in memory in `order`, which has just its axes."""
+        return ref.op if order == ref.axes else self.moved(ref.op, tuple([ref.axes.index(axis) for axis in order]))
+
+    def moved(self, op: Op, dims: tuple[int, ...]) -> Op:
+        """Moved before any activation: truth and falsity then share the copy, and a softmax is faster across rows."""
+        if op.function in activations.ENTRYWISE:
+            return self.emit(op.function, self.moved(op.inputs[0], dims))
+        if op.function in activations.ALONG_CLASSES and len(op.inputs) == 1:
+            return self.emit(op.function, self.moved(op.inputs[0], dims), dims.index(len(dims) - 1))
+        if op.function is lookup.window and op.inputs[0].function in activations.ALONG_CLASSES + activations.ENTRYWISE:
+            return self.emit(
+                op.function, self.moved(op.inputs[0], dims), dims.index(op.inputs[1].value), *op.inputs[2:]
+            )
+        return self.emit(packed, self.emit(permuted, op, dims))
 
     def filled(self, ref: Ref, order: Axes) -> Op:
         """The tensor with every axis of `order` at its full size, as a view."""

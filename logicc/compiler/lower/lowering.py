@@ -13,8 +13,9 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, building, grouped, walk
 from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.lower.banks import Row, members
+from logicc.compiler.lower.indexing import LEAST_BATCH
 from logicc.compiler.lower.layout import Ref
-from logicc.compiler.lower.reductions import Reductions, is_double_sum, is_plain_sum
+from logicc.compiler.lower.reductions import Reductions, is_double_sum, is_plain_sum, is_short
 from logicc.compiler.runtime import calls, kernels
 from logicc.compiler.runtime.blocks import TRACE, Block, Branching, Fallback, Op
 from logicc.compiler.runtime.checks import Checks
@@ -25,7 +26,6 @@ from logicc.errors import LogicError
 from logicc.grounding.models import Model
 from logicc.tnorms.execution import sent
 
-_LEAST_BATCH = 3
 _CPU = torch.device("cpu")
 _KEPT_RESULTS, _LARGEST_KEPT = 64, 2**22
 _NUMBERS = (Const, t.Size)
@@ -46,8 +46,10 @@ class Plan:
         for slot, node in enumerate(given or ()):
             lowering.values[node] = lowering.value(t.Input(slot))
         lowering.ensure(outputs)
-        self.block = Block([lowering.value(node).op for node in outputs], traced=mode.traced)
-        self.axes = [lowering.value(node).axes for node in outputs]
+        results = [lowering.value(node) for node in outputs]
+        lowering.seal()
+        self.block = Block([result.op for result in results], traced=mode.traced)
+        self.axes = [result.axes for result in results]
         self.checks = lowering.checks.number
         self.notes: dict[str, None] = {}  # for `explain`, as are the goals
         self.goals: list[Any] = []
@@ -112,27 +114,46 @@ class Lowering(Reductions):
         return not isinstance(node, t.Select) or not t.covers(node)
 
     def ensure(self, nodes: Sequence[Node]) -> None:
+        """Literal selections from one tensor come first, as one bank, at whatever depths they stand."""
+        reached = dict.fromkeys(node for node in nodes if node not in self.values)
+        waiting = list(reached)
+        for node in waiting:
+            fresh = [o for o in dict.fromkeys(self.operands(node)) if o not in reached and o not in self.values]
+            reached.update(dict.fromkeys(fresh))
+            waiting += fresh
+        selections = [node for node in reached if isinstance(node, t.Select) and not self.is_cached(node)]
+        for family in grouped(selections, _family).values():
+            family = [node for node in family if node not in self.values]
+            if len(family) > 1:
+                self.select_all(family)
+        self.by_levels(nodes)
+
+    def operands(self, node: Node) -> Sequence[Node]:
+        return () if self.is_cached(node) else _operands(node)
+
+    def by_levels(self, nodes: Sequence[Node]) -> None:
         todo = [node for node in dict.fromkeys(nodes) if node not in self.values]
         if not todo:
             return
-        self.ensure([operand for node in todo if not self.is_cached(node) for operand in _operands(node)])
+        self.by_levels([operand for node in todo for operand in self.operands(node)])
+        outer, self.level = self.level, Op()
         for group in grouped([node for node in todo if node not in self.values], self.likeness).values():
             group = [node for node in group if node not in self.values]
-            if len(group) >= _LEAST_BATCH:
+            if len(group) >= LEAST_BATCH:
                 self.batch(group)
                 continue
             for node in group:
                 ref = self.values[node] = self.single(node)
                 ref.op.note = ref.op.note or (node, ref.axes)
+                ref.op.kept = ref.op.kept or isinstance(node, t.Size | t.Table)
+        self.level = outer
 
     def likeness(self, node: Node) -> Any:
         """Equal for nodes that can run as one."""
         if self.is_cached(node):
             return node
-        if isinstance(node, t.Select):
-            return node.source, *[None if isinstance(index, Const) else index for index in node.indices]
         if isinstance(node, t.Fold) and not node.weights:
-            if is_plain_sum(node):
+            if is_plain_sum(node) or is_short(node):
                 return node.reducer, node.axes
             return node.reducer, node.sides, node.parameters, *[operand.axes for operand in node.operands]
         if isinstance(node, t.Reduce):
@@ -149,8 +170,8 @@ class Lowering(Reductions):
 
     def batch(self, nodes: Sequence[Any]) -> None:
         first = nodes[0]
-        if isinstance(first, t.Select):
-            self.select_all(nodes)
+        if isinstance(first, t.Fold) and self.runs_in_pairs(nodes):
+            self.pair_all(nodes)
             return
         if isinstance(first, t.Fold):
             bank = self.fold_all(nodes)
@@ -190,7 +211,9 @@ class Lowering(Reductions):
     def later(self, build: Callable[..., Op]) -> Callable[..., Op]:
         def resumed(*arguments: Any) -> Op:
             with building(self.nodes):
-                return build(*arguments)
+                op = build(*arguments)
+                self.seal()
+                return op
 
         return resumed
 
@@ -218,6 +241,9 @@ class Lowering(Reductions):
                 return Ref(self.emit(kernels.positions, self.op(axis.size), start, self.mode.device), (axis,))
             case t.Choose(key, branch):
                 order = t.in_order(node.axes)[::-1]
+                for looked_at in key.children:  # a mask, which the branch is about to use
+                    if isinstance(looked_at, t.Closed):
+                        self.op(looked_at.body).kept = True
                 build = self.later(lambda choice: self.filled(self.value(branch(choice)), order))
                 return Ref(self.emit(Branching(build, (True, False) if self.mode.traced else ()), self.op(key)), order)
         return Ref(self.whole(node), ())
@@ -282,6 +308,10 @@ class Lowering(Reductions):
 
     def sizes(self, call: t.Call) -> Op:
         return self.emit(kernels.together, *[self.op(axis.size) for axis in call.dims])
+
+
+def _family(node: t.Select) -> Any:
+    return node.source, *[None if isinstance(index, Const) else index for index in node.indices]
 
 
 def _operands(node: Node) -> Sequence[Node]:

@@ -7,7 +7,18 @@ from collections.abc import Callable
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Atom, Classes, Comparison, Connective, Known, Quantifier, subformulas
 from logicc.compiler.graph.nodes import Node, remembered
-from logicc.compiler.graph.normal_forms import Applied, Crisp, Either, Gate, Literal, Logarithm, Negation, Ratio
+from logicc.compiler.graph.normal_forms import (
+    Agreement,
+    Applied,
+    Crisp,
+    Either,
+    Gate,
+    Literal,
+    Logarithm,
+    Negation,
+    Ratio,
+    is_table,
+)
 from logicc.compiler.graph.reindexing import solved
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.normal.laws import gate, over_cases
@@ -85,10 +96,18 @@ class Normaliser(Negation):
         if kind == "iff" and operators.equivalence:
             return Applied(operators.equivalence, tuple(parts))
         if kind == "iff":
-            both = [self.implies(parts[0], parts[1], learnable), self.implies(parts[1], parts[0], learnable)]
-            return gate(operators.conjunction, both)
+            return self.agree(parts[0], parts[1], learnable)
         assert node.k is not None
         return self.counted(kind, node.k, lambda op: Gate(op, tuple(parts), None, None), len(parts))
+
+    def agree(self, a: Node, b: Node, learnable: bool) -> Node:
+        conjunction, implication = self.operators.conjunction, self.operators.implication
+        general = gate(conjunction, [self.implies(a, b, learnable), self.implies(b, a, learnable)])
+        # With an identity, and implications that are `~a | b` on 0 and 1, a label leaves just the other side.
+        is_material = getattr(implication, "associative", False) or getattr(implication, "lenient", False)
+        if conjunction.associative and is_material and is_table(a) != is_table(b):
+            return Agreement(*((a, b) if is_table(a) else (b, a)), general, self.negate(general))
+        return general
 
     def differ(self, a: Node, b: Node, not_a: Node, not_b: Node) -> Node:
         conjunction = self.operators.conjunction

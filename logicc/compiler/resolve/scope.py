@@ -110,6 +110,7 @@ class Scope:
             return Table(Unbound(entry[1]), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
         slot, ndim, _, first, how_many, _ = TensorEntry(*entry[1:])
         rank = ndim if rank is None else rank
+        site = site if classes or rank != ndim else None  # or there is nothing to check
         if how_many == SHARDED:
             counts = Input(first + 1)
             return gathered(Table(Input(slot), rank, Size(own_length, (counts,), None), classes, site), counts, 0)

@@ -11,8 +11,9 @@ from torch.nn.functional import logsigmoid
 
 from logicc.compiler.runtime.algebra import widened
 from logicc.compiler.runtime.checks import Checks
+from logicc.compiler.runtime.matrices import sums_by_matrix
 from logicc.compiler.runtime.site import Site
-from logicc.tnorms.execution import precisely
+from logicc.tnorms.fused import is_large
 from logicc.tnorms.numerics import LOG_ZERO, complement, log_complement, safe_log
 
 _FEW_CLASSES = 64
@@ -27,29 +28,29 @@ class Reading(NamedTuple):
     holds: Step
 
 
-def softmax(logits: Tensor) -> Tensor:
-    return logits.softmax(-1)
+def softmax(logits: Tensor, dim: int = -1) -> Tensor:
+    return logits.softmax(dim)
 
 
-def log_softmax(logits: Tensor) -> Tensor:
-    return logits.log_softmax(-1)
+def log_softmax(logits: Tensor, dim: int = -1) -> Tensor:
+    return logits.log_softmax(dim)
 
 
-def other_classes(shares: Tensor) -> Tensor:
+def other_classes(shares: Tensor, dim: int = -1) -> Tensor:
     """1 - p as the sum of the other classes, which stays precise as p nears 1."""
-    count = shares.shape[-1]
-    if count <= _FEW_CLASSES:
+    count = shares.shape[dim]
+    if count <= _FEW_CLASSES and dim in (0, -1):
         others = shares.new_ones((count, count))
         others.diagonal().zero_()
-        return precisely(torch.matmul, shares, others)
+        return sums_by_matrix(shares, others, dim == -1)
     top = shares > 0.75
-    return torch.where(top, torch.where(top, 0, shares).sum(-1, keepdim=True), 1 - shares)
+    return torch.where(top, torch.where(top, 0, shares).sum(dim, keepdim=True), 1 - shares)
 
 
-def log_other_classes(logs: Tensor) -> Tensor:
+def log_other_classes(logs: Tensor, dim: int = -1) -> Tensor:
     top = logs > -0.25
     rest = torch.where(top, LOG_ZERO, logs)
-    return torch.where(top, rest.logsumexp(-1, keepdim=True), torch.log1p(-rest.exp()))
+    return torch.where(top, rest.logsumexp(dim, keepdim=True), torch.log1p(-rest.exp()))
 
 
 def one_minus_exp(log: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def log_above_half(log: Tensor) -> Tensor:
 
 
 def as_float(holds: Tensor, dtype: torch.dtype) -> Tensor:
-    return holds.to(dtype)
+    return (holds.view(torch.uint8) if is_large(holds, holds) else holds).to(dtype)  # the view converts faster
 
 
 def log_of_crisp(truth: Tensor) -> Tensor:
@@ -122,6 +123,16 @@ READINGS = {
     ),
     "exp": Reading(((one_minus_exp,), (torch.exp,)), ((log_complement,), ()), log_above_half),
 }
+ENTRYWISE = (torch.neg, torch.sigmoid, logsigmoid, complement)
+ALONG_CLASSES = (softmax, log_softmax, other_classes, log_other_classes)
+
+
+def as_labelled(label: Tensor, truth: Tensor, falsity: Tensor) -> Tensor:
+    return torch.lerp(falsity, truth, label.to(truth.dtype))
+
+
+def sigmoid_as_labelled(label: Tensor, logits: Tensor, positive: bool) -> Tensor:
+    return (logits * (2 * label - 1 if positive else 1 - 2 * label)).sigmoid()
 
 
 def is_binary(*truths: Any) -> bool:

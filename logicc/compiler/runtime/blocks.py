@@ -16,11 +16,12 @@ _numbers = itertools.count(-3, -1)  # a call's inputs have the numbers from 0 up
 class Op:
     """A value in a plan: computed by `function`, or a constant, or, with neither, set from outside."""
 
-    __slots__ = ("function", "inputs", "note", "number", "once", "value")
+    __slots__ = ("function", "inputs", "kept", "note", "number", "once", "value")
 
     def __init__(self, function: Any = None, inputs: Sequence[Op] = (), value: Any = ..., once: bool = False):
         self.function, self.inputs, self.value, self.once = function, tuple(inputs), value, once
         self.number = next(_numbers)
+        self.kept = once  # to the end of the call, for any later block that needs it
         self.note: Any = None
 
 
@@ -41,8 +42,7 @@ class Block:
         self.outputs = tuple([op.number for op in outputs])
         self.constants = {op.number: op.value for op in self.ops if op.value is not ...}
         self.ops = [op for op in self.ops if op.function is not None]
-        # A model's result is kept to the end of the call, for any later block that needs it.
-        last_use = {used: op for op in self.ops for used in op.inputs if used.function and not used.once}
+        last_use = {used: op for op in self.ops for used in op.inputs if used.function and not used.kept}
         ending: dict[Op, list[Op]] = {}
         for used, op in last_use.items():
             if used not in live and used.number not in self.outputs:

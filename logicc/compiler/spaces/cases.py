@@ -102,9 +102,7 @@ def _must_split(model: Any, device: torch.device, rows: int) -> bool:
 def _locator(reducer: Reducer) -> Reducer:
     def over(values: Tensor, dims: Dims, mask: Tensor | None) -> Tensor:
         assert reducer.locate is not None
-        if mask is not None:
-            values = torch.where(mask, values, math.inf if reducer.locate is torch.argmin else -math.inf)
-        return reducer.locate(leading(values, dims), 0)
+        return reducer.locate(leading(values if mask is None else reducer.never_chosen(values, mask), dims), 0)
 
     return Reducer(f"position of the {reducer.name}", over, 0, regroups=False, masks=True)
 

@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.formulas import LOGITS
+from logicc.compiler.graph.formulas import LOGITS, Atom
 from logicc.compiler.graph.nodes import Node, remembered
 from logicc.compiler.graph.normal_forms import (
+    Agreement,
     Applied,
     Complement,
     Crisp,
@@ -25,6 +26,7 @@ from logicc.compiler.graph.normal_forms import (
     Logarithm,
     Quant,
     Ratio,
+    is_table,
     parts_of,
 )
 from logicc.compiler.normal.laws import gate
@@ -32,13 +34,13 @@ from logicc.compiler.runtime import activations
 from logicc.compiler.spaces import contraction
 from logicc.compiler.spaces.cases import Job
 from logicc.compiler.spaces.classical import Classical
-from logicc.compiler.spaces.leaves import Mask
+from logicc.compiler.spaces.leaves import Mask, gathers
 from logicc.tnorms import execution, numerics
 from logicc.tnorms import operators as ops
 from logicc.tnorms.numerics import log_ratio_from_zero, where_log_zero
 from logicc.tnorms.operators import SUM, OfSum, Reducer
 
-_MANY_LITERALS = 8
+_MANY_LITERALS, _FEW_FOR_A_MATRIX = 8, 256
 
 
 def not_tiny(*truths: Tensor) -> bool:
@@ -70,8 +72,18 @@ class Spaces(Classical):
         result = self.reduced(Job(reducer, node.over, node.guards, node.body, views, mask, node.site, parameters))
         return t.each(reducer.repeated, result, node.scale) if node.scale and reducer.repeated else result
 
-    def summed(self, node: Gate | Quant, form: OfSum, mask: Mask) -> Node:
-        return self.joined(node, SUM, ("falsity" if form.of_falsities else "truth",), mask)
+    def margin(self, node: Gate | Quant, form: OfSum, mask: Mask) -> Node:
+        spaces = self.variant(rough=True) if form.level else self
+        terms = [self.negate(o) if form.of_falsities else o for o in node.operands] if isinstance(node, Gate) else []
+        negated = [isinstance(term, Literal) and not term.positive for term in terms]
+        if spaces.rough and sorted(negated) == [False, True]:  # an implication: (1 - a) + b is b - a + 1
+            a, b = terms[negated.index(True)], terms[negated.index(False)]
+            sides = spaces.truth(b, mask), spaces.falsity(a, mask)
+            difference = t.each(torch.sub, *(sides if form.above else sides[::-1]))
+            shift = (1 - form.level) * (1 if form.above else -1)
+            return t.each(torch.add, difference, shift) if shift else difference
+        total = spaces.joined(node, SUM, ("falsity" if form.of_falsities else "truth",), mask)
+        return t.each(torch.sub if form.above else torch.rsub, total, form.level) if form.level else total
 
     def either(self, node: Either, view: Any, mask: Mask) -> Node:
         if node.assumed and self.peeks:
@@ -87,8 +99,15 @@ class Spaces(Classical):
     @remembered
     def truth(self, node: Node, mask: Mask) -> Node:
         match node:
+            case Literal(atom, False) if self.rough and atom.reading == "softmax" and self.picks_class(atom):
+                return t.each(numerics.complement, self.falsity(node, mask))
             case Literal(atom, positive) if atom.reading != "crisp":
-                return self.read(atom, activations.READINGS[atom.reading].truth[positive], mask)
+                truths = activations.READINGS[atom.reading].truth
+                return self.read(
+                    atom,
+                    (*truths[True], numerics.complement) if self.rough and not positive else truths[positive],
+                    mask,
+                )
             case Literal(atom, positive):
                 holds = self.holds(atom, mask) if positive else self.read(atom, (torch.logical_not,), mask)
                 return t.each(activations.as_float, holds, t.Context("dtype"))
@@ -103,17 +122,21 @@ class Spaces(Classical):
             case Complement(operand):
                 return t.each(numerics.complement, self.truth(operand, mask))
             case Applied(function, operands):
-                return t.each(_broadcast, function, *[self.truth(operand, mask) for operand in operands])
+                return t.each(_broadcast, function, *[self.variant(rough=False).truth(o, mask) for o in operands])
             case Either():
                 return self.either(node, self.truth, mask)
+            case Agreement():
+                return self.agreement(node, mask)
             case Ratio():
-                return self.ratio(node, mask)
+                return self.variant(rough=False).ratio(node, mask)
         assert isinstance(node, Gate | Quant)
         form = node.operator.truth
         if form is None:
-            return t.each(numerics.complement, self.falsity(node, mask))
+            return t.each(numerics.complement, self.variant(rough=True).falsity(node, mask))
         if isinstance(form, OfSum):
-            return t.each(form.finish, self.summed(node, form, mask))
+            return t.each(form.finish, self.margin(node, form, mask))
+        if node.operator.both_sides and self.peeks and self.of_logits(node):
+            return t.each(torch.exp, self.log(node, mask))
         if isinstance(node, Gate) and self.is_clause(node):
             return t.each(activations.one_minus_exp, self.joined(node, SUM, ("log_falsity",), mask))
         if isinstance(node, Quant) and (factors := contraction.factors_of(node, self.negate)):
@@ -127,7 +150,21 @@ class Spaces(Classical):
         atoms = [o.atom for o in node.operands if isinstance(o, Literal) and o.atom.reading == "sigmoid"]
         if len(atoms) < len(node.operands):
             return False
-        return len(atoms) > 3 or self.facts.atoms.total() >= _MANY_LITERALS
+        return len(atoms) > 3 or _MANY_LITERALS <= self.facts.atoms.total() <= _FEW_FOR_A_MATRIX
+
+    def picks_class(self, atom: Atom) -> bool:
+        return gathers(atom.indices[-1:]) > 0 and not atom.indices[-1].fixed
+
+    def agreement(self, node: Agreement, mask: Mask) -> Node:
+        label, other = node.label, node.other
+        if not (self.peeks and is_table(label) and isinstance(other, Literal)):
+            return self.truth(node.general, mask)
+        flags = self.truth(label, mask)
+        if other.atom.reading == "sigmoid":
+            fast = t.each(activations.sigmoid_as_labelled, flags, self.read(other.atom, (), mask), other.positive)
+        else:
+            fast = t.each(activations.as_labelled, flags, self.truth(other, mask), self.falsity(other, mask))
+        return t.Rescue(activations.is_binary, (fast, flags), lambda: self.truth(node.general, mask))
 
     def contracted(self, node: Quant, factors: tuple[Node, ...], mask: Mask) -> Node:
         def branch(precise: bool) -> Node:
@@ -159,12 +196,15 @@ class Spaces(Classical):
             label = node.conclusion.atom if node.lenient and isinstance(node.conclusion, Literal) else None
             if label is None or label.reading != "probability":
                 return divided(careful)
-            if isinstance(label.source, t.Table) and self.of_logits(node.premise):
+            if self.concludes_label(node):
                 return on_labels(lambda: divided(careful))
             return divided(lambda: on_labels(careful))
         log_b = self.log(node.conclusion, mask)
         result = t.each(numerics.best_ratio, a, b, log_b, self.log(node, mask))
         return t.each(where_log_zero, log_b, self.truth(material, mask), result) if node.lenient else result
+
+    def concludes_label(self, node: Ratio) -> bool:
+        return node.lenient and is_table(node.conclusion) and self.of_logits(node.premise)
 
     @remembered
     def of_logits(self, node: Node) -> bool:
@@ -211,6 +251,8 @@ class Spaces(Classical):
                 return self.masked(log, mask, True) if guarded else log
             case Either():
                 return self.either(node, self.log, mask)
+            case Agreement():
+                return self.log(node.general, mask)
             case Complement(Ratio(a, b, False)):
                 sides = [view(side, mask) for side in (a, b) for view in (self.log, self.log_falsity)]
                 return t.each(numerics.log_excess, *sides)
@@ -227,7 +269,7 @@ class Spaces(Classical):
                     node, node.operator.log, ("log", "log_falsity")[: 1 + node.operator.both_sides], mask
                 )
             case Gate() | Quant() if self.log_finish(node):
-                return t.each(self.log_finish(node), self.summed(node, node.operator.truth, mask))  # type: ignore[arg-type]
+                return t.each(self.log_finish(node), self.margin(node, node.operator.truth, mask))  # type: ignore[arg-type]
         return t.each(numerics.safe_log, self.truth(node, mask))
 
     @remembered
@@ -237,6 +279,10 @@ class Spaces(Classical):
             return self.joined(node, SUM, ("gain",), mask)
         if isinstance(node, Either):
             return self.either(node, self.gain, mask)
+        if isinstance(node, Agreement) and not self.peeks:
+            return self.gain(node.general, mask)
+        if isinstance(node, Ratio) and self.has_cheap_cost(node) and not self.has_cheap_log(node):
+            return t.each(torch.neg, self.cost(node, mask))
         if isinstance(node, Crisp):
             return t.each(numerics.floored, self.log(node, mask))
         if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
@@ -249,37 +295,42 @@ class Spaces(Classical):
             return t.each(numerics.floored, self.log(node, mask))
         if not self.peeks:
             return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))
+        return self.log_of_truth(node, mask)
 
-        def from_truth() -> Node:
-            truth = self.truth(node, mask)
-            return t.Rescue(not_tiny, (t.each(torch.log, truth), truth), lambda: self.careful.gain(node, mask))
-
-        factors = [factor for side in parts_of(node) for factor in _factors(side)] if isinstance(node, Ratio) else []
-        if factors and all(isinstance(factor, Literal) and factor.axes < node.axes for factor in factors):
-            # Logarithms of the small tables spare a division and a logarithm in each of the many cases.
-            fast = t.each(numerics.log_ratio, *[self.log(side, mask) for side in parts_of(node)])
-            return t.Rescue(not_tiny, (fast, *[self.truth(factor, mask) for factor in factors]), from_truth)
-        return from_truth()
+    def log_of_truth(self, node: Node, mask: Mask) -> Node:
+        truth = self.truth(node, mask)
+        return t.Rescue(not_tiny, (t.each(torch.log, truth), truth), lambda: self.careful.gain(node, mask))
 
     @remembered
     def has_cheap_cost(self, node: Node) -> bool:
         if isinstance(node, Gate | Quant) and node.operator.adds == "log":
             return all(self.has_cheap_cost(part) for part in parts_of(node))
-        return self.peeks and isinstance(node, Ratio) and self.has_cheap_log(node)
+        return self.peeks and isinstance(node, Ratio) and not self.concludes_label(node)
 
     @remembered
     def cost(self, node: Node, mask: Mask) -> Node:
         """The log loss itself, where `has_cheap_cost` says that it needs no change of sign."""
         if isinstance(node, Gate | Quant):
             return self.joined(node, SUM, ("cost",), mask)
-        return t.each(numerics.ratio_loss, *[self.log(side, mask) for side in parts_of(node)])
+        sides = parts_of(node)
+        factors = [factor for side in sides for factor in _factors(side)]
+        # Logarithms of small tables spare a division and a logarithm in each of the many cases.
+        if self.has_cheap_log(node) or all(isinstance(f, Literal) and f.axes < node.axes for f in factors):
+            fast = t.each(numerics.loss_of_log_ratio, *[self.log(side, mask) for side in sides])
+            watched = [] if self.has_cheap_log(node) else [self.truth(factor, mask) for factor in factors]
+        else:
+            fast = t.each(numerics.loss_of_ratio, *[self.truth(side, mask) for side in sides])
+            watched = [self.truth(sides[1], mask)]
+        if not watched:
+            return fast
+        return t.Rescue(not_tiny, (fast, *watched), lambda: t.each(torch.neg, self.log_of_truth(node, mask)))
 
     @remembered
     def deficit(self, node: Node, mask: Mask) -> Node:
         """1 - truth, continued past 1 by the operators whose members' deficits add up."""
         if isinstance(node, Gate | Quant) and node.operator.adds == "linear":
             return self.joined(node, SUM, ("deficit",), mask)
-        return self.falsity(node, mask)
+        return self.variant(rough=True).falsity(node, mask)
 
 
 def _factors(node: Node) -> tuple[Node, ...]:

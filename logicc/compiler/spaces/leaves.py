@@ -47,16 +47,17 @@ def _assumed(assume: Callable[..., Any], source: Node) -> Node:
 
 
 class Leaves(Negation):
-    def __init__(self, facts: Facts, peeks: bool, tiles: bool, shares: bool) -> None:
+    def __init__(self, facts: Facts, peeks: bool, tiles: bool, shares: bool, rough: bool = False) -> None:
         super().__init__()
         self.facts = facts
         self.peeks = peeks  # values may be read, to take a fast path where it is right
         self.tiles = tiles  # some quantifier may be past the memory budget
         self.shares = shares  # outermost quantifiers are split across ranks
-        facts.variants[peeks, tiles, shares] = self
+        self.rough = rough  # the result is needed to absolute precision only, so a falsity may be 1 - truth
+        facts.variants[peeks, tiles, shares, rough] = self
 
     def variant(self, **changes: bool) -> Self:
-        key = tuple([changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares")])
+        key = tuple([changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares", "rough")])
         return self.facts.variants.get(key) or type(self)(self.facts, *key)
 
     def prepared(self, atom: Atom, values: Node) -> Node:

@@ -1,0 +1,80 @@
+"""Takes rows out of banks. Each taking costs a zeroed bank in the backward pass, so all from one bank become one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.lower.layout import Layout, Ref
+from logicc.compiler.runtime.blocks import Op
+from logicc.compiler.runtime.matrices import taken
+from logicc.compiler.runtime.signature import Mode
+
+Rows = int | tuple[int, ...]  # one row without its member axis, or a bank of several
+_FEW_VIEWS = 3
+_WIDE = 16  # members, from which a loop along them is fast, and one across them slow
+_WASTED_ROWS = 2  # a bank is unbound whole while it has at most this many rows for each one that is wanted
+
+
+def _as_slice(rows: Rows) -> slice | None:
+    if isinstance(rows, int):
+        return None
+    step = rows[1] - rows[0] if len(rows) > 1 else 1
+    return (
+        slice(rows[0], rows[-1] + 1, step) if step > 0 and rows == tuple(range(rows[0], rows[-1] + 1, step)) else None
+    )
+
+
+def sliced(bank: Tensor, start: int, stop: int, step: int) -> Tensor:
+    return bank[start:stop:step]
+
+
+class Transfers(Layout):
+    def __init__(self, mode: Mode) -> None:
+        super().__init__(mode)
+        self.wanted: dict[tuple[Ref, int, int], dict[Rows, Op]] = {}
+
+    def take(self, bank: Ref, dim: int, count: int, rows: Rows) -> Op:
+        """A step that `seal` fills in. `dim` has the bank's `count` members, and comes first in the result."""
+        return self.wanted.setdefault((bank, dim, count), {}).setdefault(rows, Op())
+
+    def seal(self) -> None:
+        for (bank, dim, count), wanted in self.wanted.items():
+            for op, made in zip(wanted.values(), self.cut(bank, dim, count, list(wanted))):
+                op.function, op.inputs = made.function, made.inputs
+        self.wanted = {}
+
+    def cut(self, bank: Ref, dim: int, count: int, wanted: Sequence[Rows]) -> list[Op]:
+        order = (bank.axes[dim], *bank.axes[:dim], *bank.axes[dim + 1 :])
+        singles = tuple([rows for rows in wanted if isinstance(rows, int)])
+        several = [rows for rows in wanted if not isinstance(rows, int)]
+        if not several and len(singles) == 1:
+            return [self.emit(torch.select, bank.op, dim, singles[0])]
+        if not several and count <= min(_WASTED_ROWS * len(singles), _WIDE):
+            return [self.emit(operator.getitem, self.emit(torch.unbind, bank.op, dim), row) for row in singles]
+        slices = [_as_slice(rows) for rows in several]
+        if not singles and len(slices) <= _FEW_VIEWS and all(slices):
+            is_wide = all(len(rows) >= _WIDE for rows in several)
+            source = self.aligned(bank, order) if is_wide else self.repacked(bank, order)
+            if len(several) == 1 or sum(sorted(several), ()) != tuple(range(count)):
+                return [self.emit(sliced, source, part.start, part.stop, part.step) for part in slices if part]
+        else:
+            source = self.repacked(bank, order)
+        pieces = sorted([*several, singles] if singles else several)
+        joined = [row for rows in pieces for row in rows]
+        if joined != list(range(count)):
+            source = self.emit(taken, source, self.table(joined))
+        parts = {pieces[0]: source}
+        if len(pieces) > 1:
+            split = self.emit(torch.split_with_sizes, source, tuple(map(len, pieces)))
+            parts = {rows: self.emit(operator.getitem, split, i) for i, rows in enumerate(pieces)}
+        places = {row: place for place, row in enumerate(singles)}
+        return [
+            self.emit(operator.getitem, self.emit(torch.unbind, parts[singles]), places[rows])
+            if isinstance(rows, int)
+            else parts[rows]
+            for rows in wanted
+        ]
