@@ -14,7 +14,7 @@ from logicc.compiler.planner import Member
 from logicc.compiler.runtime.signature import Inputs
 from logicc.compiler.tracing import Cache
 from logicc.errors import LogicError
-from logicc.grounding.abstraction import Abstraction
+from logicc.grounding.abstraction import Abstraction, Rows
 from logicc.grounding.constant import rows_of
 from logicc.grounding.models import Function
 from logicc.logic import Expr, Rule, RuleSet, true
@@ -25,7 +25,7 @@ from logicc.losses import objectives
 _KEPT_FORMS = 256
 _COMPILER = RealLogicCompiler()
 _BACKEND = _COMPILER._backend(Backend(_COMPILER))
-_forms: dict[Any, tuple[Definition, Cache]] = {}  # holds no tensor and no model
+_forms: dict[Any, tuple[Definition, Cache, _Abstracted]] = {}  # holds no tensor and no model
 
 
 class _Evaluation:
@@ -39,26 +39,51 @@ class _Evaluation:
 def value(expr: Expr) -> Tensor:
     if isinstance(expr, Held):
         return expr.meaning if expr.name is None else rows_of(expr.name, expr.meaning)
-    return _evaluate([expr], None)
+    return _evaluate(getattr(expr, "abstracted", None) or _abstracted(expr, [expr], None))
 
 
 def satisfaction(rules: RuleSet) -> Tensor:
-    return _evaluate([rule.formula for rule in rules] or [true], tuple([rule.weight for rule in rules]) or (1.0,))
+    found = getattr(rules, "abstracted", None)
+    if found is None:
+        weights = tuple([rule.weight for rule in rules]) or (1.0,)
+        found = _abstracted(rules, [rule.formula for rule in rules] or [true], weights)
+    return _evaluate(found)
 
 
-def _evaluate(exprs: list[Expr], weights: tuple[float, ...] | None) -> Tensor:
+class _Abstracted:
+    """Trees without their tensors, hashed once: a formula that is built outside a loop is walked only once."""
+
+    def __init__(self, trees: tuple[Rows, ...], weights: tuple[float, ...] | None) -> None:
+        self.trees, self.weights, self.hash = trees, weights, hash((trees, weights))
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: Any) -> bool:
+        return (self.trees, self.weights) == (other.trees, other.weights)
+
+
+def _abstracted(owner: Any, exprs: list[Expr], weights: tuple[float, ...] | None) -> tuple[_Abstracted, Abstraction]:
     abstraction = Abstraction(lift_powers=True)
-    trees, models, data = tuple([abstraction.rows(expr) for expr in exprs]), abstraction.models, abstraction.data
+    found = _Abstracted(tuple([abstraction.rows(expr) for expr in exprs]), weights), abstraction
+    object.__setattr__(owner, "abstracted", found)
+    return found
+
+
+def _evaluate(found: tuple[_Abstracted, Abstraction]) -> Tensor:
+    shape, abstraction = found
+    weights, models, data = shape.weights, abstraction.models, abstraction.data
     firsts: dict[Any, int] = {}  # which models share a call, or a reading of it, is part of the form
     sharing = [firsts.setdefault(key, len(firsts)) for m in models.values() for key in (m.identity(), m.reader())]
-    form = (trees, weights, *sharing, *[model.form() for model in models.values()])
+    form = (shape, *sharing, *[model.form() for model in models.values()])
     known = _forms.get(form)
     if known is None:
-        known = _define([unflatten(list(rows)) for rows in trees], weights, abstraction), planner.plan_cache()
+        definition = _define([unflatten(list(rows)) for rows in shape.trees], weights, abstraction)
         if len(_forms) >= _KEPT_FORMS:
             _forms.clear()
-        _forms[form] = known
-    definition, plans = known
+        known = _forms[form] = definition, planner.plan_cache(), shape
+    definition, plans, kept = known
+    shape.trees = kept.trees  # equal already; the same object compares at once
     request = (
         (objectives.satisfaction, "forall", False)
         if weights

@@ -82,7 +82,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
         rewritten = iter(local_calls(roots) if shares else roots)
         for goal in goals:
             goal.rules = [replace(rule, node=next(rewritten)) for rule in goal.rules]
-        facts.count_atoms(rule.node for goal in goals for rule in goal.rules)
+        facts.survey(rule.node for goal in goals for rule in goal.rules)
         # Ranks must take the same steps, so none may act on what it sees.
         first = Spaces(facts, mode.reads_freely and not shares, shares, shares)
 
@@ -102,11 +102,12 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
             )
 
         root = dense = checked(first)
+        checks = list(facts.checks)
         counts = _uncertain_counts(facts.peaks)
         if counts and not (mode.traced or lenient or shares):
             key = t.Size(fits, (t.Context("device"), *counts), None)
             root = t.Choose(key, lambda all_fit: dense if all_fit else checked(first.variant(tiles=True)), frozenset())
-        plan = Plan([root], mode, table, guarded=facts.usage.guarded_models)
+        plan = Plan([t.after(checks, root) if checks else root], mode, table, guarded=facts.usage.guarded_models)
         plan.notes, plan.goals = facts.notes, goals
         return plan
 

@@ -17,6 +17,7 @@ from logicc.exact.fusion import Path
 from logicc.tnorms.execution import is_traced, sent
 from logicc.tnorms.numerics import LOG_ZERO
 
+_SLACK = 1.3  # rows this close together are read as a slice, with those between them, and not gathered
 _NEGLIGIBLE = -80.0  # exp is slow where it underflows
 
 # Each gives the sums of the paths' scores, and each path's share of its sum as a quotient.
@@ -42,7 +43,7 @@ def differentiable_log_sum(scores: Tensor) -> tuple[Tensor, None, None]:
 
 
 class Layer(NamedTuple):
-    rows: Tensor  # of the table, which its paths multiply
+    rows: Tensor | slice  # of the table, which its paths multiply
     matrix: Tensor | None  # from those rows to paths, where that is dense enough
     paths: Tensor | None  # or else the path of each row
     padding: Tensor | None
@@ -81,11 +82,16 @@ class Layers:
                 count,
                 places[group[0]],
             )
-            column = {row: i for i, row in enumerate(sorted(set(rows)))}
+            used: Sequence[int] = sorted(set(rows))
+            is_span = bool(used) and used[-1] - used[0] < _SLACK * len(used)
+            used = range(used[0], used[-1] + 1) if is_span else used
+            column = {row: i for i, row in enumerate(used)}
             if matrices.sums_are_dense(width * count, len(column), len(rows)):
                 entries = (paths, [column[row] for row in rows], [1.0] * len(rows))
                 matrix = matrices.incidence(entries, (width * count, len(column)), device, dtype)
-                self.layers.append(Layer(tensor(list(column)), matrix, None, *shape))
+                self.layers.append(
+                    Layer(slice(used[0], used[-1] + 1) if is_span else tensor(used), matrix, None, *shape)
+                )
             else:
                 self.layers.append(Layer(tensor(rows), None, tensor(paths), *shape))
 
@@ -93,29 +99,36 @@ class Layers:
         """The last sum, and what `flows` needs. Each of `weights` has the batch as its last axis."""
         flat = [part.flatten(0, -2) for part in weights]
         columns = flat[0].shape[1]
-        table = torch.cat([*flat, flat[0].new_zeros((self.size - self.layers[0].start, columns))])
+        between = self.size - 1 - self.layers[0].start  # the last sum needs no row
+        flat += [flat[0].new_zeros((between, columns))] if between else []
+        table = torch.cat(flat) if between or len(flat) > 1 else flat[0]
         shares = []
         for rows, matrix, paths, padding, width, count, start in self.layers:
-            if matrix is not None:
-                scores = matrices.sums_by_matrix(table.index_select(0, rows), matrix, False)
-            else:
+            if matrix is None:
                 scores = matrices.sums_by_index(table, rows, paths, width * count)  # type: ignore[arg-type]
+            else:
+                scores = matrices.sums_by_matrix(
+                    table[rows] if type(rows) is slice else table.index_select(0, rows), matrix, False
+                )  # type: ignore[arg-type]
             scores = scores if padding is None else scores + padding
             values, *share = (scores, None, None) if width == 1 else add(scores.view(width, count, columns))
-            table[start : start + count] = values
+            if start + count < self.size:
+                table[start : start + count] = values
             shares.append(share)
         return values[0], shares
 
     def flows(self, arriving: Tensor, shares: list[Any], shapes: Sequence[Any]) -> list[Tensor]:
         """The backward pass: how much of what is `arriving` at the last sum passes through each weight."""
-        table = arriving.new_zeros((self.size, len(arriving)))
-        table[-1] = arriving
+        table = arriving.new_zeros((self.size - 1, len(arriving)))
         for (rows, matrix, paths, _, _, count, start), (share, total) in zip(self.layers[::-1], shares[::-1]):
-            flow = table[start : start + count]
+            flow = table[start : start + count] if start + count < self.size else arriving[None]
             if share is not None:
                 flow = (share * (flow if total is None else flow / total)).flatten(0, 1)
             spread = flow.index_select(0, paths) if matrix is None else matrices.sums_by_matrix(flow, matrix.t(), False)  # type: ignore[arg-type]
-            table.index_add_(0, rows, spread)
+            if type(rows) is slice:
+                table[rows].add_(spread)
+            else:
+                table.index_add_(0, rows, spread)  # type: ignore[arg-type]
         parts = table[: self.layers[0].start].split([shape[:-1].numel() for shape in shapes])
         return [part.view(shape) for part, shape in zip(parts, shapes)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from logicc.exact import variables
 from logicc.exact.circuit import Compilation, minimal_conflict
 from logicc.exact.expansion import Case, Expansion
 from logicc.exact.ground import Ground
+from logicc.exact.independence import Independent, least_cases
 from logicc.exact.problem import Compiled, Problem, count_models
 from logicc.exact.variables import Family
 from logicc.logic.rules import Rule
@@ -109,16 +111,20 @@ def _names(all_families: Sequence[Family]) -> list[str | None]:
     return names
 
 
+def _refuse_weights(goal: Goal) -> None:
+    for rule in goal.definition.rules:
+        if rule.weight != 1:
+            raise LogicError(
+                f'In mode="semantic" the rules are one joint formula, so {rule.name} cannot have a weight. '
+                "Remove it, or weigh separate losses with CombinedLoss."
+            )
+
+
 class _Joint:
     """The nodes for some rules' joint formula."""
 
     def __init__(self, goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> None:
-        for rule in goal.definition.rules:
-            if rule.weight != 1:
-                raise LogicError(
-                    f'In mode="semantic" the rules are one joint formula, so {rule.name} cannot have a weight. '
-                    "Remove it, or weigh separate losses with CombinedLoss."
-                )
+        _refuse_weights(goal)
         self.spaces = spaces
         axes = (*shared_batch(goal, rules), *(free_axes(goal) if keep_free else ()))
         if len(axes) > 1:
@@ -147,7 +153,7 @@ class _Joint:
         problem = t.whole(Problem, self.compiled, self.rows, values, like, *map(self.tensor, grounding.families))
         return t.after(self.expansion.checks, problem) if self.expansion.checks else problem
 
-    def poison(self) -> Node | None:
+    def poison(self, peeks: bool) -> Node | None:
         """0, unless a case that a guard keeps has NaN; a value out of range there raises. Gödel's logic finds out."""
         guarded = [f for f in self.formulas if any(isinstance(node, Atom) and node.guarded for node in walk([f]))]
         if not guarded:
@@ -157,7 +163,7 @@ class _Joint:
         def nan_where_kept() -> Node:
             return t.each(_zero_or_nan, self.spaces.truth(normal, None))
 
-        if not self.spaces.peeks:
+        if not peeks:
             return nan_where_kept()
         pairs = [(family.tensor, _cleaned(family)) for family in self.grounding.families if family.guarded]
         clean = t.whole(_all_equal, *[tensor for pair in pairs for tensor in pair])
@@ -181,16 +187,33 @@ def _closed(rule: Resolved) -> Node:
     return quantifier("forall", tuple(rule.free.values()), (), rule.node, Site.NOWHERE) if rule.free else rule.node
 
 
+def _enough(*counts_and_needs: int) -> bool:
+    return all(map(operator.ge, counts_and_needs[::2], counts_and_needs[1::2]))
+
+
 def joint_probability(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], keep_free: bool) -> Node:
+    needs = None if any(rule.free for rule in rules) else least_cases([rule.node for rule in rules])
+    if needs is not None:
+        _refuse_weights(goal)
+        shared_batch(goal, rules)
+        spaces.facts.notes["no atom stands twice, so the product gives the exact probability"] = None
+        if needs and not spaces.facts.traced:
+            enough = t.Size(_enough, tuple([part for count, least in needs for part in (count, t.const(least))]), None)
+
+            def conflict(is_enough: bool) -> Node:
+                return t.as_tensor(0.0) if is_enough else _Joint(goal, spaces, rules, keep_free).compiled
+
+            spaces.facts.checks.append(t.Choose(enough, conflict, frozenset()))
+        return Independent().normal(Connective("and", tuple([rule.node for rule in rules]), None))
     joint = _Joint(goal, spaces, rules, keep_free)
     log = t.select(t.Table(t.whole(Problem.log_probability, joint.problem()), 1, joint.rows, None, None), joint.axes)
-    poison = joint.poison()
+    poison = joint.poison(spaces.peeks)
     return Logarithm(log if poison is None else t.each(torch.add, log, poison), False)
 
 
 def problem(goal: Goal, spaces: Spaces) -> Node:
     joint = _Joint(goal, spaces.careful, goal.rules, False)
-    poison = joint.poison()
+    poison = joint.poison(spaces.peeks)
     return (
         joint.problem()
         if poison is None

@@ -38,6 +38,9 @@ class RuleSet:
         made = rules if plain else services["as_rules"](rules)
         object.__setattr__(self, "rules", (Rule("rule_1", made),) if isinstance(made, Expr) else tuple(made))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuleSet, (self.rules,)  # without what `.value` keeps in it
+
     @property
     def value(self) -> Any:
         """The satisfaction of grounded rules as one knowledge base, in `mode="ltn"`."""

@@ -20,7 +20,7 @@ _PLAIN, _ARROW, _ARROWS = range(3)
 class Expr:
     """An immutable, hashable formula or term: a `label` of plain data, and its `children`."""
 
-    __slots__ = ("_arrow", "_hash", "children", "depth", "grounded", "label", "place")
+    __slots__ = ("_arrow", "_hash", "abstracted", "children", "depth", "grounded", "label", "place")
     __array_ufunc__ = None  # so that `numpy_number * x` reaches __rmul__
     kind: ClassVar[str]
     is_formula: ClassVar[bool] = False
@@ -30,6 +30,7 @@ class Expr:
     place: Place | None
     depth: int
     grounded: bool
+    abstracted: Any  # what `.value` found in it, once it has been asked
     _hash: int | None
     _arrow: int
 

@@ -22,7 +22,6 @@ from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
 from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
-from logicc.tnorms.execution import sent
 from logicc.tnorms.numerics import not_below_zero
 from logicc.tnorms.operators import SUM
 
@@ -36,6 +35,20 @@ def _summed(losses: Sequence[Node]) -> Node:
 
 def _stacked(losses: Sequence[Node]) -> Node:
     return t.Stack(tuple(losses), None)
+
+
+def _weighted(losses: Sequence[Node]) -> Node:
+    """The first input has the weights. Their tensor is kept for as long as they stay the same."""
+    shares = t.whole(_as_vector, t.Size(tuple, (t.Input(0),), None), t.Context("device"), t.Context("dtype"))
+    return t.whole(_dot, _stacked(losses), shares)
+
+
+def _as_vector(shares: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(shares, dtype=dtype, device=device)
+
+
+def _dot(losses: Tensor, shares: Tensor) -> Tensor:
+    return (losses * shares).sum()
 
 
 class _ByName(nn.Module):
@@ -110,20 +123,21 @@ class CombinedLoss(Planned):
         return [member for name in self.names for member in self.losses[name]._members()]
 
     def _key(self, inputs: Inputs, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Any:
-        if not options.keys() <= _OPTIONS or not isinstance(bindings, dict | Mapping):
+        if not options.keys() <= _OPTIONS or not isinstance(bindings, (dict, Mapping)):
             raise LogicError(
                 f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. "
                 f"The options are {sorted(_OPTIONS)}."
             )
-        self._check_names(bindings, "bindings")
         parts = []
         members: Any = self._modules["losses"]
+        if tuple(bindings) != self.names:
+            self._check_names(bindings, "bindings")
         for name, loss in zip(self.names, members._modules.values()):
             given, own = bindings.get(name, {}), options
             positional: tuple[Any, ...] = ()
-            if name in bindings and _is_positional(loss._definition.positional, given):
+            if loss._definition.positional and name in bindings and _is_positional(loss._definition.positional, given):
                 given, positional = {}, (given,)
-            elif not isinstance(given, dict | Mapping):
+            elif type(given) is not dict and not isinstance(given, Mapping):
                 raise LogicError(f"The bindings of {name} must be a dict, as in {{{name!r}: {{'X': x}}}}.")
             if not _OPTIONS.isdisjoint(given):
                 own = {**options, **{key: value for key, value in given.items() if key in _OPTIONS}}
@@ -133,8 +147,8 @@ class CombinedLoss(Planned):
             parts.append(loss._loss_part(inputs, objectives.loss, positional, given, **own))
         return inputs.key(*parts, join=join)
 
-    def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
-        inputs = Inputs()
+    def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any], shares: Any = None) -> Tensor:
+        inputs = Inputs([shares])
         return planner.connected(
             planner.run(self._plans, self, self._key(inputs, join, bindings, options), inputs), inputs
         )
@@ -152,9 +166,10 @@ class CombinedLoss(Planned):
             if min(numbers) == max(numbers):
                 total = self._run(_summed, bindings, options)
                 return total if numbers[0] == divisor else total * (numbers[0] / divisor)
-            losses = self._run(_stacked, bindings, options)
-            shares = torch.tensor([by_name[name] / divisor for name in self.names], dtype=losses.dtype)
-            return (losses * sent(shares, losses.device)).sum()
+            members: Any = self._modules["losses"]
+            return self._run(
+                _weighted, bindings, options, tuple([by_name._numbers[k] / divisor for k in members._modules])
+            )
         losses, weights = self._run(_stacked, bindings, options), [by_name[name] for name in self.names]
         acting = torch.stack([_acting(weight, losses) for weight in weights])
         total = (acting * losses).sum()
@@ -172,7 +187,7 @@ class CombinedLoss(Planned):
 
 def _is_positional(name: Any, given: Any) -> bool:
     """Whether a member in the one-Predicate form was given its input, which for a model may be a dict."""
-    return bool(name) and (not isinstance(given, Mapping) or name == ONE_INPUT)
+    return not isinstance(given, Mapping) or name == ONE_INPUT
 
 
 def _acting(weight: Any, like: Tensor) -> Tensor:

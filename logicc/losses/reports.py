@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -172,18 +173,19 @@ class Reporting(Rules):
         for rule, figures, (text, keys), count, columns in zip(
             self._definition.rules, zip(*totals), texts, rows, worst
         ):
-            cases = tuple([self._case(count is not None, keys, values) for values in zip(*columns)])
+            cases = self._cases(count is not None, keys, columns)
             reports[rule.name] = RuleReport(text, count or 0, *figures, worst=cases)  # type: ignore[misc]
         return Report(reports)
 
-    def _case(self, has_rows: bool, keys: Any, values: Any) -> WorstCase:
-        variables, atoms = {}, {}
-        for key, value in zip(keys[3:], values[3:]):
-            if key[0] == "variable":
-                variables[key[1]] = key[2][value] if key[2] else value
-            elif key[0] == "class":
-                classes = self.symbols.models()[key[2]].classes
-                atoms[key[1]] = classes[int(value)] if classes else int(value)
-            else:
-                atoms[key[1]] = value
-        return WorstCase(int(values[0]) if has_rows else None, variables, atoms, values[1], not values[2])
+    def _cases(self, has_rows: bool, keys: Any, columns: list[list[Any]]) -> tuple[WorstCase, ...]:
+        rows, truths, holds, *others = columns
+        variables: list[dict[str, Any]] = [{} for _ in rows]
+        atoms: list[dict[str, Any]] = [{} for _ in rows]
+        for (kind, name, *rest), values in zip(keys[3:], others):
+            if kind != "atom":
+                labels = rest[0] if kind == "variable" else self.symbols.models()[rest[0]].classes
+                values = [labels[int(v)] if labels else int(v) if kind == "class" else v for v in values]
+            for case, value in zip(variables if kind == "variable" else atoms, values):
+                case[name] = value
+        places = map(int, rows) if has_rows else [None] * len(rows)
+        return tuple(map(WorstCase, places, variables, atoms, truths, map(operator.not_, holds)))

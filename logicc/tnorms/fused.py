@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from logicc.tnorms.execution import can_peek
+from logicc.tnorms.execution import can_peek, least
 
 Dims = tuple[int, ...]
 _LARGE = 2**13  # entries, from which the passes saved outweigh a node written in Python
@@ -36,11 +36,12 @@ class _Fused(torch.autograd.Function):
 
 def is_large(first: Tensor, second: Tensor, times: int = 1) -> bool:
     """Whether the two broadcast to many entries, and may be handled in ways that no tracer could follow."""
-    if not (can_peek(first) and type(second) is Tensor):
+    if torch.compiler.is_compiling():  # even a look at a size would fix it in the graph
         return False
-    if first.shape == second.shape:
-        return first.numel() >= times * _LARGE
-    return math.prod(map(max, zip_longest(first.shape[::-1], second.shape[::-1], fillvalue=1))) >= times * _LARGE
+    size = first.numel()
+    if first is not second and first.shape != second.shape:
+        size = math.prod(map(max, zip_longest(first.shape[::-1], second.shape[::-1], fillvalue=1)))
+    return type(size) is int and size >= times * _LARGE and can_peek(first) and type(second) is Tensor
 
 
 def _run(function: Callable[..., Tensor], pull: Callable[..., Any], *inputs: Tensor, times: int = 1) -> Tensor:
@@ -95,6 +96,15 @@ def amin(values: Tensor, dims: Dims) -> Tensor:
     return _extreme(torch.amin, values, dims)
 
 
+def product(values: Tensor) -> Tensor:
+    """Along the first axis."""
+    if values.requires_grad and is_large(values, values) and least(values) > 1e-18:
+        return _run(
+            lambda values: values.prod(0), lambda arriving, values: (arriving * values.prod(0) / values,), values
+        )
+    return values.prod(0)
+
+
 def sum_of_squares(values: Tensor, dims: Dims) -> Tensor:
     def pull(arriving: Tensor, values: Tensor) -> tuple[Tensor]:
         return (values * (2 * arriving).reshape([1 if dim in dims else n for dim, n in enumerate(values.shape)]),)
@@ -104,7 +114,7 @@ def sum_of_squares(values: Tensor, dims: Dims) -> Tensor:
 
 def overwritten(values: Tensor, mask: Tensor, filler: float) -> Tensor:
     """`values` where `mask` holds, and `filler` elsewhere."""
-    if values.is_floating_point() and is_large(values, mask) and math.isfinite(values.data.sum().item()):
+    if values.is_floating_point() and is_large(values, mask, 4) and math.isfinite(values.data.sum().item()):
         kept = mask.view(torch.uint8).to(values.dtype)
         return values * kept + (1 - kept) * filler if filler else values * kept
     return torch.where(mask, values, filler)

@@ -73,7 +73,7 @@ def log_complement(log: Tensor) -> Tensor:
 def product(values: Tensor, dims: Dims) -> Tensor:
     values = leading(values, dims)
     if values.is_cpu or is_traced():
-        return values.prod(0)
+        return fused.product(values)
     while len(values) > 1:  # the backward pass of prod waits for the device to count zeros
         half = len(values) // 2
         values = torch.cat([values[:half] * values[half : 2 * half], values[2 * half :]])
@@ -83,6 +83,10 @@ def product(values: Tensor, dims: Dims) -> Tensor:
 def any_of(values: Tensor, dims: Dims) -> Tensor:
     """1 - Π(1 - v). The product has the right gradient at 1, and logarithms the right value near 0."""
     none = product(1 - values, dims)
+    if can_peek(none) and none.numel():
+        cases = values.numel() / none.numel()
+        if least(truth := 1 - none) > cases / (cases + 300):  # rounding each 1 - v then costs under 1e-5 of it
+            return truth
     value = torch.log1p(-values.detach()).sum(dims).expm1()
     return (none.detach() - none) - value
 

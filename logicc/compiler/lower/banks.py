@@ -116,7 +116,7 @@ class Banks(Transfers):
             else:
                 if 2 * len(rows) > member_count(bank):
                     rows = [Row(bank, position) for position in range(member_count(bank))]
-                part = self.part_of(bank, [row.position for row in rows])
+                part = self.leading(self.part_of(bank, [row.position for row in rows]))
                 parts.append(self.filled(part, (members(len(rows)), *axes)))
             places.update({row: place for place, row in enumerate(rows, len(places))})
         pool = parts[0] if len(parts) == 1 else self.emit(joined, 0, *parts)

@@ -38,10 +38,17 @@ def packed(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
+def _commutes_with_moving(op: Op) -> bool:
+    if op.function in (lookup.window, lookup.spanning):  # moving a whole input for a part of it may not pay
+        return _commutes_with_moving(op.inputs[0])
+    return op.function in activations.ENTRYWISE or op.function in activations.ALONG_CLASSES and len(op.inputs) == 1
+
+
 class Layout:
     def __init__(self, mode: Mode) -> None:
         self.mode = mode
         self.ops: dict[Any, Op] = {}
+        self.transposed: set[Op] = set()
 
     def value(self, node: Node) -> Ref:
         raise NotImplementedError
@@ -75,14 +82,15 @@ class Layout:
     def order_for(self, refs: Sequence[Ref], extra: Iterable[Axis] = ()) -> Axes:
         """The axes of a result: in an operand's own order if that has them all, which saves moving it."""
         axes = {axis for ref in refs for axis in ref.axes}.union(extra)
-        return next((ref.axes for ref in refs if len(ref.axes) == len(axes)), None) or t.in_order(axes)
+        latest_first = sorted(refs, key=lambda ref: ref.op.number)  # moving an input is cheaper than moving a gradient
+        return next((ref.axes for ref in latest_first if len(ref.axes) == len(axes)), None) or t.in_order(axes)
 
     def aligned(self, ref: Ref, order: Axes, explicit: bool = False, repack: bool = False) -> Op:
         """The tensor with its axes in `order`. Missing ones have size 1, and unless `explicit` none leads."""
         op, own = ref.op, tuple([axis for axis in order if axis in ref.axes])
         if own != ref.axes:
             op = self.emit(permuted, op, tuple([ref.axes.index(axis) for axis in own]))
-            if repack and len(own) < len(order):  # so that the larger result is laid out in `order` too
+            if repack:  # so that the result, and its gradient, are laid out in `order` too
                 op = self.emit(packed, op)
         first = 0 if explicit else order.index(own[0]) if own else len(order)
         for position in range(first, len(order)):
@@ -96,15 +104,18 @@ class Layout:
 
     def moved(self, op: Op, dims: tuple[int, ...]) -> Op:
         """Moved before any activation: truth and falsity then share the copy, and a softmax is faster across rows."""
+        if not _commutes_with_moving(op):
+            self.transposed.add(op)
+            return self.emit(packed, self.emit(permuted, op, dims))
+        source, *rest = op.inputs
         if op.function in activations.ENTRYWISE:
-            return self.emit(op.function, self.moved(op.inputs[0], dims))
-        if op.function in activations.ALONG_CLASSES and len(op.inputs) == 1:
-            return self.emit(op.function, self.moved(op.inputs[0], dims), dims.index(len(dims) - 1))
-        if op.function is lookup.window and op.inputs[0].function in activations.ALONG_CLASSES + activations.ENTRYWISE:
-            return self.emit(
-                op.function, self.moved(op.inputs[0], dims), dims.index(op.inputs[1].value), *op.inputs[2:]
-            )
-        return self.emit(packed, self.emit(permuted, op, dims))
+            return self.emit(op.function, self.moved(source, dims))
+        dim = rest[0].value if rest else len(dims) - 1
+        return self.emit(op.function, self.moved(source, dims), dims.index(dim), *rest[1:])
+
+    def is_moved(self, op: Op) -> bool:
+        """Whether `moved` has made the copy that it would need."""
+        return self.is_moved(op.inputs[0]) if _commutes_with_moving(op) else op in self.transposed
 
     def filled(self, ref: Ref, order: Axes) -> Op:
         """The tensor with every axis of `order` at its full size, as a view."""
@@ -114,5 +125,7 @@ class Layout:
         return self.emit(spread, op, *[-1 if axis in ref.axes else self.value(axis.size).op for axis in order])
 
     def elementwise(self, function: Callable[..., Any], refs: Sequence[Ref]) -> Ref:
+        if function is torch.neg and refs[0].op.function is torch.neg:
+            return Ref(refs[0].op.inputs[0], refs[0].axes)
         order = self.order_for(refs)
         return Ref(self.emit(function, *[self.aligned(ref, order, repack=True) for ref in refs]), order)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -139,7 +140,7 @@ class Lowering(Reductions):
         outer, self.level = self.level, Op()
         for group in grouped([node for node in todo if node not in self.values], self.likeness).values():
             group = [node for node in group if node not in self.values]
-            if len(group) >= LEAST_BATCH:
+            if len(group) >= LEAST_BATCH or group and isinstance(group[0], t.Choose):
                 self.batch(group)
                 continue
             for node in group:
@@ -156,6 +157,8 @@ class Lowering(Reductions):
             if is_plain_sum(node) or is_short(node):
                 return node.reducer, node.axes
             return node.reducer, node.sides, node.parameters, *[operand.axes for operand in node.operands]
+        if isinstance(node, t.Choose):
+            return t.Choose, node.key
         if isinstance(node, t.Reduce):
             return node.reducer, node.over, node.mask, node.parameters, *[body.axes for body in node.bodies]
         if isinstance(node, t.Map | t.Rescue):
@@ -170,6 +173,9 @@ class Lowering(Reductions):
 
     def batch(self, nodes: Sequence[Any]) -> None:
         first = nodes[0]
+        if isinstance(first, t.Choose):
+            self.choose_all(nodes)
+            return
         if isinstance(first, t.Fold) and self.runs_in_pairs(nodes):
             self.pair_all(nodes)
             return
@@ -208,6 +214,22 @@ class Lowering(Reductions):
             operands[0] = self.emit(kernels.as_tensor, operands[0], self.mode.device, self.mode.dtype)
         return Ref(self.emit(first.function, len(order), *operands, *[first.site] * bool(first.site)), order)
 
+    def choose_all(self, nodes: Sequence[t.Choose]) -> None:
+        """Choices on one key are one, so that their branches share their work."""
+        key, orders = nodes[0].key, [t.in_order(node.axes)[::-1] for node in nodes]
+        for looked_at in key.children:  # a mask, which the branch is about to use
+            if isinstance(looked_at, t.Closed):
+                self.op(looked_at.body).kept = True
+
+        def branch(choice: Any) -> Op:
+            self.ensure(results := [node.branch(choice) for node in nodes])
+            ops = [self.filled(self.value(result), order) for result, order in zip(results, orders)]
+            return self.emit(kernels.together, *ops) if len(ops) > 1 else ops[0]
+
+        chosen = self.emit(Branching(self.later(branch), (True, False) if self.mode.traced else ()), self.op(key))
+        for position, (node, order) in enumerate(zip(nodes, orders)):
+            self.values[node] = Ref(self.emit(operator.getitem, chosen, position) if len(nodes) > 1 else chosen, order)
+
     def later(self, build: Callable[..., Op]) -> Callable[..., Op]:
         def resumed(*arguments: Any) -> Op:
             with building(self.nodes):
@@ -239,13 +261,6 @@ class Lowering(Reductions):
             case t.Axis() | t.Offset():
                 axis, start = (node.base, self.op(node.start)) if isinstance(node, t.Offset) else (node, 0)
                 return Ref(self.emit(kernels.positions, self.op(axis.size), start, self.mode.device), (axis,))
-            case t.Choose(key, branch):
-                order = t.in_order(node.axes)[::-1]
-                for looked_at in key.children:  # a mask, which the branch is about to use
-                    if isinstance(looked_at, t.Closed):
-                        self.op(looked_at.body).kept = True
-                build = self.later(lambda choice: self.filled(self.value(branch(choice)), order))
-                return Ref(self.emit(Branching(build, (True, False) if self.mode.traced else ()), self.op(key)), order)
         return Ref(self.whole(node), ())
 
     def whole(self, node: Node) -> Op:

@@ -16,6 +16,7 @@ from logicc.compiler.graph.tensors import Axis, Fold, const
 from logicc.compiler.lower.banks import Row, member_axis, stacked, with_members
 from logicc.compiler.lower.indexing import Indexing
 from logicc.compiler.lower.layout import Axes, Ref
+from logicc.compiler.runtime import lookup
 from logicc.compiler.runtime.matrices import sums_are_dense
 from logicc.tnorms.execution import without_autocast
 from logicc.tnorms.operators import SUM, Reducer
@@ -56,7 +57,10 @@ class Reductions(Indexing):
         parameters = [self.value(parameter).op for parameter in more]
         if reducer is SUM and mask is None:
             total = self.filled(bodies[0], order)
-            op = self.emit(torch.sum, total) if len(dims) == len(order) else self.emit(torch.sum, total, dims)
+            if total.function is lookup.pick and len(order) == len(dims) == total.inputs[1].value == 1:
+                op = self.emit(torch.neg, self.emit(lookup.minus_sum_of_picks, total.inputs[0], total.inputs[2]))
+            else:
+                op = self.emit(torch.sum, total) if len(dims) == len(order) else self.emit(torch.sum, total, dims)
         else:
             op = self.emit(reducer, dims, masked, *[self.filled(body, order) for body in bodies], *parameters)
         return Ref(op, tuple([axis for axis in order if axis not in over]))

@@ -19,13 +19,15 @@ _WIDE = 16  # members, from which a loop along them is fast, and one across them
 _WASTED_ROWS = 2  # a bank is unbound whole while it has at most this many rows for each one that is wanted
 
 
-def _as_slice(rows: Rows) -> slice | None:
-    if isinstance(rows, int):
-        return None
-    step = rows[1] - rows[0] if len(rows) > 1 else 1
-    return (
-        slice(rows[0], rows[-1] + 1, step) if step > 0 and rows == tuple(range(rows[0], rows[-1] + 1, step)) else None
-    )
+def _as_range(rows: tuple[int, ...]) -> tuple[int, int, int] | None:
+    span = rows[0], rows[-1] + 1, rows[1] - rows[0] if len(rows) > 1 else 1
+    return span if span[2] > 0 and rows == tuple(range(*span)) else None
+
+
+def _are_views(wanted: Sequence[Rows]) -> bool:
+    if any(isinstance(rows, int) for rows in wanted):
+        return len(wanted) == 1
+    return len(wanted) <= _FEW_VIEWS and all(map(_as_range, wanted))  # type: ignore[arg-type]
 
 
 def sliced(bank: Tensor, start: int, stop: int, step: int) -> Tensor:
@@ -42,7 +44,8 @@ class Transfers(Layout):
         return self.wanted.setdefault((bank, dim, count), {}).setdefault(rows, Op())
 
     def seal(self) -> None:
-        for (bank, dim, count), wanted in self.wanted.items():
+        # Views come last, to see whether their table has been moved for others.
+        for (bank, dim, count), wanted in sorted(self.wanted.items(), key=lambda item: _are_views(list(item[1]))):
             for op, made in zip(wanted.values(), self.cut(bank, dim, count, list(wanted))):
                 op.function, op.inputs = made.function, made.inputs
         self.wanted = {}
@@ -51,18 +54,14 @@ class Transfers(Layout):
         order = (bank.axes[dim], *bank.axes[:dim], *bank.axes[dim + 1 :])
         singles = tuple([rows for rows in wanted if isinstance(rows, int)])
         several = [rows for rows in wanted if not isinstance(rows, int)]
+        in_place = _are_views(wanted) and all(len(rows) >= _WIDE for rows in several) and not self.is_moved(bank.op)
+        source = self.aligned(bank, order) if in_place else self.repacked(bank, order)
         if not several and len(singles) == 1:
-            return [self.emit(torch.select, bank.op, dim, singles[0])]
+            return [self.emit(torch.select, source, 0, singles[0])]
         if not several and count <= min(_WASTED_ROWS * len(singles), _WIDE):
-            return [self.emit(operator.getitem, self.emit(torch.unbind, bank.op, dim), row) for row in singles]
-        slices = [_as_slice(rows) for rows in several]
-        if not singles and len(slices) <= _FEW_VIEWS and all(slices):
-            is_wide = all(len(rows) >= _WIDE for rows in several)
-            source = self.aligned(bank, order) if is_wide else self.repacked(bank, order)
-            if len(several) == 1 or sum(sorted(several), ()) != tuple(range(count)):
-                return [self.emit(sliced, source, part.start, part.stop, part.step) for part in slices if part]
-        else:
-            source = self.repacked(bank, order)
+            return [self.emit(operator.getitem, self.emit(torch.unbind, source), row) for row in singles]
+        if _are_views(wanted) and (len(several) == 1 or sum(sorted(several), ()) != tuple(range(count))):
+            return [self.emit(sliced, source, *_as_range(rows) or ()) for rows in several]
         pieces = sorted([*several, singles] if singles else several)
         joined = [row for rows in pieces for row in rows]
         if joined != list(range(count)):

@@ -32,7 +32,8 @@ def run_guarded(guarding: Guarding, checks: Checks, model: Model, *inputs: Any) 
     if not torch.is_grad_enabled():
         return model.run(*inputs)
     given = list(_floats(inputs))
-    cleans = checks.cleans or checks.immediate and not all(math.isfinite(part.data.sum().item()) for part in given)
+    is_padded = checks.immediate and guarding.by_data and not all(math.isfinite(x.data.sum().item()) for x in given)
+    cleans = checks.cleans or is_padded
     result = _run_cleaned(model, inputs) if cleans else model.run(*inputs)
     trained = [part for part in _floats(result) if part.requires_grad]
     if not cleans and (checks.immediate or guarding.by_data and given):

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.site import Site
+from logicc.tnorms.execution import is_traced
 
 
 def dimension(tensor: Tensor, dim: int, site: Site) -> int:
@@ -81,6 +83,13 @@ def pick(source: Tensor, dim: int, index: Tensor) -> Tensor:
         own = source.shape[index.dim() :]
         index = index.reshape((*index.shape, *(1,) * len(own))).expand((*index.shape, *own))
     return source.gather(dim, index).squeeze(dim)
+
+
+def minus_sum_of_picks(source: Tensor, index: Tensor) -> Tensor:
+    """Each row's label picks an entry. torch has one operation for that."""
+    if not source.is_floating_point() or is_traced():
+        return -pick(source, 1, index).sum()
+    return torch.nn.functional.nll_loss(source, index.to(source.device), reduction="sum")
 
 
 def scalar(n: int, term: Tensor, site: Site) -> Tensor:

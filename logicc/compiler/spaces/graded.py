@@ -137,6 +137,8 @@ class Spaces(Classical):
             return t.each(form.finish, self.margin(node, form, mask))
         if node.operator.both_sides and self.peeks and self.of_logits(node):
             return t.each(torch.exp, self.log(node, mask))
+        if isinstance(node, Gate) and self.rough and node.operator is ops.PROBABILISTIC_OR:
+            return t.each(numerics.complement, self.falsity(node, mask))
         if isinstance(node, Gate) and self.is_clause(node):
             return t.each(activations.one_minus_exp, self.joined(node, SUM, ("log_falsity",), mask))
         if isinstance(node, Quant) and (factors := contraction.factors_of(node, self.negate)):
@@ -148,7 +150,7 @@ class Spaces(Classical):
         if node.operator is not ops.PROBABILISTIC_OR or not self.peeks:
             return False
         atoms = [o.atom for o in node.operands if isinstance(o, Literal) and o.atom.reading == "sigmoid"]
-        if len(atoms) < len(node.operands):
+        if len(atoms) < len(node.operands) or not self.facts.clausal:
             return False
         return len(atoms) > 3 or _MANY_LITERALS <= self.facts.atoms.total() <= _FEW_FOR_A_MATRIX
 

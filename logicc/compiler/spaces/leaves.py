@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.formulas import CATEGORICAL, LOGITS, Atom, Usage
+from logicc.compiler.graph.formulas import CATEGORICAL, LOGITS, Atom, Connective, Usage
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.graph.normal_forms import Negation
 from logicc.compiler.runtime import activations, left_out
@@ -29,8 +29,28 @@ class Facts:
     variants: dict[Any, Any] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # the rewrites made, for `explain`
 
-    def count_atoms(self, formulas: Iterable[Node]) -> None:
-        self.atoms.update(node.source for node in walk(formulas) if isinstance(node, Atom))
+    checks: list[Node] = field(default_factory=list)  # to run, though nothing reads them
+    widths: Counter[Node] = field(default_factory=Counter)  # of each source's last axis, at least
+    clausal: bool = False  # nearly every disjunction is one of literals
+
+    def survey(self, formulas: Iterable[Node]) -> None:
+        flat = []
+        for node in walk(formulas):
+            if isinstance(node, Atom):
+                self.atoms[node.source] += 1
+                last = getattr(node.indices[-1], "value", 0) if node.indices else 0
+                self.widths[node.source] = max(self.widths[node.source], getattr(node.source, "classes", 0) or last)
+            elif isinstance(node, Connective) and node.kind in ("or", "implies"):
+                flat.append(all(isinstance(o.children[0] if _is_negation(o) else o, Atom) for o in node.operands))
+        self.clausal = sum(flat) >= 0.8 * len(flat)
+
+    def is_sparse(self, source: Node) -> bool:
+        """Whether so little of a source is read that an activation is better applied after indexing."""
+        return self.atoms[source] < max(_MANY_ATOMS, self.widths[source] // _MANY_ATOMS)
+
+
+def _is_negation(formula: Node) -> bool:
+    return isinstance(formula, Connective) and formula.kind == "not"
 
 
 def both(mask: Mask, other: Node) -> Node:
@@ -84,7 +104,7 @@ class Leaves(Negation):
             axes = t.in_order(rows.axes)[::-1]
             source, indices = t.close(rows, axes), (*axes, *indices[cut:])
         source = self.prepared(atom, source)
-        if not categorical and self.facts.atoms[atom.source] < _MANY_ATOMS and any(not i.axes for i in indices):
+        if not categorical and self.facts.is_sparse(atom.source) and any(not i.axes for i in indices):
             values = t.select(source, indices, atom.site)
             for step in steps:
                 values = t.each(step, values)
