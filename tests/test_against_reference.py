@@ -1,6 +1,7 @@
 """Random formulas in every back end, against the reference evaluator, in value and gradient."""
 
 import os
+import random
 
 import pytest
 import random_formulas as rf
@@ -124,3 +125,73 @@ def test_rule_sets_run_as_one_and_agree(name):
         ):
             if not at_a_kink(formula, name, values):
                 assert_same(got, expected_truths(formula, name, values), values, formula)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """The forms that otherwise run only on large tensors and batches."""
+    monkeypatch.setattr("logicc.tnorms.fused._LARGE", 0)
+    monkeypatch.setattr("logicc.compiler.planner.has_many_rows", lambda entry: True)
+
+
+@pytest.mark.parametrize("name", ["product", "godel", "mixed", "ltu", "ltn"])
+def test_the_forms_for_large_tensors(name, as_if_large):
+    for seed in SEEDS:
+        check_truths(seed + 60_000, name)
+
+
+@pytest.mark.parametrize("name", ["s-product", "godel", "ltn"])
+def test_the_forms_for_large_tensors_at_ties_and_twice_differentiated(name, as_if_large):
+    rule = lc.logic_to_loss("forall i: exists j: R(i, j) | R(j, i) & C(j)", **BACK_ENDS[name])
+    tables = [torch.rand(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 3), (3,))]
+    assert torch.autograd.gradgradcheck(lambda R, C: rule(R=R, C=C), tables)
+    tied = [torch.full_like(table, 0.5, requires_grad=True) for table in tables]
+    by_torch = torch.func.grad(lambda R, C: rule(R=R, C=C), (0, 1))(*tied)
+    torch.testing.assert_close(torch.autograd.grad(rule(R=tied[0], C=tied[1]), tied), by_torch)
+
+
+def deep_formula(chance, depth):
+    if depth == 0 or chance.random() < 0.15:
+        name = chance.choice("AARRSC")
+        return lc.Symbol(name)(*[chance.randrange(rf.SIZE) for _ in range(rf.TABLES[name][0])])
+    kind = chance.choice([lc.And, lc.Or, lc.Or, lc.Implies, lc.Not])
+    count = {lc.Not: 1, lc.Implies: 2}.get(kind) or chance.choice([2, 2, 3, 4, 10 // depth + 1])
+    return kind(*[deep_formula(chance, depth - 1) for _ in range(count)])
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+def test_deep_rules_of_mixed_shapes(name):
+    """Levels with many operands from many banks, through the loss itself."""
+    for seed in SEEDS[::20]:
+        chance, values = random.Random(seed), rf.bindings(seed)
+        formulas = [deep_formula(chance, depth) for depth in [1, 2, 3, 4] * 4]
+        formulas = [formula for formula in formulas if not at_a_kink(formula, name, values)]
+        got = lc.logic_to_loss(formulas, rf.predicates(), **BACK_ENDS[name]).per_rule(
+            **values, reduction="none", post_processing=lambda s: s
+        )
+        for formula, truths in zip(formulas, got.values()):
+            assert_same(truths, expected_truths(formula, name, values), values, formula)
+
+
+@pytest.mark.parametrize("name", ["product", "s-product", "godel", "ltn"])
+def test_linear_losses_of_rule_sets(name):
+    """These take a falsity as 1 - truth, and p-means of p-means with one root."""
+    for seed in SEEDS[::8]:
+        generator, values = rf.Generator(seed + 70_000), rf.bindings(seed)
+        formulas = [lc.Symbol("p") & generator.formula(depth=2) for _ in range(6)]
+        formulas = [formula for formula in formulas if not at_a_kink(formula, name, values)]
+        falsities = 1 - torch.stack([expected_truths(formula, name, values) for formula in formulas])
+        rules = lc.logic_to_loss(formulas, rf.predicates(), **BACK_ENDS[name])
+        if name == "ltn":
+            assert_same(rules(**values), falsities.square().mean().sqrt(), values, formulas)
+        else:
+            assert_same(rules(**values, post_processing="linear", reduction="sum"), falsities.sum(), values, formulas)
+
+
+@pytest.mark.parametrize("name", BACK_ENDS)
+@pytest.mark.parametrize("labels", [[0, 1, 1], [0, 0.3, 1]])
+@pytest.mark.parametrize("text", ["C(i) <-> A(i)", "~A(i) <-> C(i)", "~(C(i) <-> B(i))", "C(i) <-> (A(i) | p)"])
+def test_equivalence_with_labels(name, labels, text):
+    formula, values = lc.parse(f"forall i: {text}"), {**rf.bindings(0), "C": torch.tensor(labels, dtype=torch.float64)}
+    got = lc.compile_logic(formula, rf.predicates(), **BACK_ENDS[name])(**values)
+    assert_same(got, expected_truths(formula, name, values), values, formula)

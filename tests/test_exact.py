@@ -71,6 +71,55 @@ def test_random_formulas(seed):
         close(*[torch.autograd.grad(value, trained, retain_graph=True, materialize_grads=True) for value in mixed])
 
 
+def independent_formula(chance, unused, depth):
+    """No atom stands twice. `unused` has the groups of atoms that are left, each as the ways to use it."""
+    if depth == 0 or len(unused) < 2:
+        return lc.parse(chance.choice(unused.pop()))
+    first = unused[: len(unused) // 2]
+    parts = [independent_formula(chance, half, depth - 1) for half in (first, unused[len(first) :])]
+    counts = [lambda *both: lc.Exactly(1, both), lambda *both: lc.AtMost(1, both)]
+    formula = chance.choice([lc.And, lc.Or, lc.Implies, lc.Equivalent, lc.Xor, *counts])(*parts)
+    return ~formula if chance.random() < 0.3 else formula
+
+
+@pytest.mark.parametrize("spread", [1.5, 30])
+def test_independent_atoms_need_no_diagram(spread, monkeypatch):
+    for seed in range(25):
+        chance, values = random.Random(seed), rf.bindings(seed, spread, tables=TABLES)
+        coins = [
+            "A(0) | ~A(2)",
+            "forall i: A(i)",
+            "exists i where M(i): ~A(i)",
+            "at_least 2 i: A(i)",
+            "exactly 1 i: A(i)",
+        ]
+        groups = [["p"], ["q"], ["B(n)", "~B(1)"], coins, ["n == 1"]]
+        formula = independent_formula(chance, chance.sample(groups, 5), 3)
+        rule = exact(formula, rf.predicates(TABLES))
+        with monkeypatch.context() as patch:
+            patch.setattr("logicc.exact.probability.Problem", None)
+            got = rule.log_satisfaction(**values, quantify="none")
+        for row, world in enumerate(rf.worlds(values, TABLES)):
+            total = sum(chance for _, chance in models_of(formula, *world))
+            if total > 1e-7:  # below that, 1 - p has too few digits in the enumeration
+                trained = [values[name] for name in "pqAB"]
+                sides = (got[row], total.log())
+                slopes = [torch.autograd.grad(x, trained, retain_graph=True, materialize_grads=True) for x in sides]
+                close((sides[0], slopes[0]), (sides[1], slopes[1]), atol=1e-6, rtol=1e-6)
+            assert total > 0 or got[row] <= -100
+
+
+def test_independent_atoms_at_saturated_logits():
+    logits = torch.tensor([[200.0, -200.0]], requires_grad=True)
+    loss = exact("forall c: Label(c) <-> Y(c)", {"Y": SIGMOID})(Y=logits, Label=torch.tensor([[0.0, 1.0]]))
+    assert loss == 400 and torch.autograd.grad(loss, logits)[0].tolist() == [[1, -1]]
+
+
+def test_independent_atoms_can_still_conflict():
+    with pytest.raises(ConflictError):
+        exact("at_least 4 i: Y(i)", {"Y": SIGMOID})(Y=torch.zeros(2, 3))
+
+
 def test_reference_values():
     uniform, fair = torch.zeros(1, 10), torch.zeros(10)
     assert exact("exists c: D(c)", {"D": SOFTMAX}).satisfaction(D=uniform) == 1

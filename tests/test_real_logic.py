@@ -330,3 +330,11 @@ def test_split_work_is_recomputed_with_the_weights_that_it_had(limits, budget, m
     expected = nn.functional.softplus(-nn.functional.linear(pairs, *weights.values())).sum()
     close(*[torch.autograd.grad(loss, list(weights.values())) for loss in (got, expected)], atol=1e-3, rtol=1e-4)
     assert net.weight.grad is None and isinstance(net.weight, nn.Parameter)
+
+
+def test_a_minimum_calls_the_model_on_the_kept_pairs_alone():
+    rows, edge, seen = torch.rand(600, 1), torch.eye(600, dtype=torch.bool).roll(1, 1), []
+    symbols = {"R": lambda a, b: seen.append(len(a)) or a * b, "E": rows}
+    loss = logic_to_loss("forall i, j where Edge(i, j): R(E[i], E[j])", symbols, tnorm="godel")(Edge=edge)
+    close(loss, 1 - (rows * rows.roll(-1)).min())
+    assert seen == [600]

@@ -25,10 +25,10 @@ from logicc.compiler.resolve.subsumption import share_tables
 from logicc.compiler.runtime import lookup
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.collectives import is_distributed
-from logicc.compiler.runtime.signature import Inputs, Mode
+from logicc.compiler.runtime.signature import Inputs, Mode, has_many_rows
 from logicc.compiler.spaces.cases import fits
-from logicc.compiler.spaces.graded import Spaces
 from logicc.compiler.spaces.leaves import Facts
+from logicc.compiler.spaces.losses import Spaces
 from logicc.compiler.spaces.sharding import local_calls
 from logicc.compiler.tracing import Cache
 from logicc.grounding.models import Model
@@ -73,6 +73,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
         goals = []
         for (definition, models), (_, first_slot, signature) in zip(members, parts):
             entries = {name: entry for name, entry in zip(definition.names, signature) if entry}
+            facts.has_many_rows |= any(map(has_many_rows, entries.values()))
             environment = definition.environment(models, first_slot, runners, entries, lenient)
             rules = definition.resolve(environment, facts.usage)
             environment.symbols = {}  # a plan must not keep models alive

@@ -14,7 +14,7 @@ from logicc.compiler.planner import Goal
 from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.resolve.scope import LengthMismatch
 from logicc.compiler.runtime.site import Site
-from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.losses import Spaces
 from logicc.compiler.spaces.sharding import own_rows
 from logicc.logic.quantifiers import free_leaves
 from logicc.tnorms.operators import Aggregate

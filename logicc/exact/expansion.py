@@ -17,8 +17,8 @@ from logicc.compiler.graph.reindexing import difference
 from logicc.compiler.graph.tensors import Axis, Const, Unbound, const
 from logicc.compiler.runtime import lookup
 from logicc.compiler.runtime.site import Site
-from logicc.compiler.spaces.graded import Spaces
 from logicc.compiler.spaces.leaves import Mask, both
+from logicc.compiler.spaces.losses import Spaces
 from logicc.exact import variables
 from logicc.exact.circuit import too_large
 from logicc.exact.ground import FALSE, TRUE, Ground

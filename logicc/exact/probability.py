@@ -23,7 +23,7 @@ from logicc.compiler.results import free_axes, shared_batch
 from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.signature import Mode
 from logicc.compiler.runtime.site import Site
-from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.losses import Spaces
 from logicc.compiler.tracing import Cache, concrete
 from logicc.errors import ConflictError, LogicError
 from logicc.exact import variables

@@ -18,7 +18,7 @@ from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.runtime import algebra, kernels
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.spaces.cases import Job
-from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.losses import Spaces
 from logicc.logic.tree import Expr
 from logicc.tnorms.numerics import Dims, leading
 from logicc.tnorms.operators import SUM, Reducer

@@ -17,7 +17,7 @@ from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.results import all_rules, by_row, rule_truths, shared_batch
 from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.site import Site
-from logicc.compiler.spaces.graded import Spaces
+from logicc.compiler.spaces.losses import Spaces
 from logicc.tnorms.operators import BOUNDED_AND, PRODUCT, SUM, Aggregate
 
 _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of the whole is the sum of the parts'
@@ -48,10 +48,10 @@ class _Objective:
     def losses(self, truths: Sequence[Node], weights: Sequence[float], post: Any) -> Node:
         """The weighted sum of the losses."""
         spaces = self.spaces
-        if post == "log" and not all(spaces.has_cheap_cost(truth) for truth in truths):
-            return t.each(torch.neg, _weighted([spaces.gain(truth, None) for truth in truths], weights))
+        if post == "log" and not all(spaces.has_direct_log_loss(truth) for truth in truths):
+            return t.each(torch.neg, _weighted([spaces.floored_log(truth, None) for truth in truths], weights))
         if post in _ADDING:
-            view = spaces.cost if post == "log" else spaces.deficit
+            view = spaces.log_loss if post == "log" else spaces.linear_loss
             return _weighted([view(truth, None) for truth in truths], weights)
         return _weighted([t.each(operator.call, post, self.spaces.truth(truth, None)) for truth in truths], weights)
 
@@ -103,7 +103,7 @@ def _whole_set(goal: Goal, spaces: Spaces) -> _Objective:
 
 
 def satisfaction(goal: Goal, spaces: Spaces, quantify: str, in_logs: bool) -> Node:
-    node = (spaces.gain if in_logs else spaces.truth)(_whole_set(goal, spaces).truth(quantify), None)
+    node = (spaces.floored_log if in_logs else spaces.truth)(_whole_set(goal, spaces).truth(quantify), None)
     return by_row(node, shared_batch(goal)) if quantify == "none" else node
 
 

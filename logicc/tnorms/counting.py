@@ -55,18 +55,19 @@ class _Chance:
 
     def by_odds(self, log_truths: Tensor, log_falsities: Tensor) -> Tensor | None:
         """k running sums of products of the odds, if float64 can hold those products."""
-        log_odds = (log_truths - log_falsities).double()
-        if self.cap * (log_odds.max().item() + math.log(len(log_odds))) > _LARGEST_LOG:
+        log_truths, log_falsities = log_truths.movedim(0, -1), log_falsities.movedim(0, -1)
+        log_odds = (log_truths - log_falsities).double().contiguous()
+        if self.cap * (log_odds.max().item() + math.log(log_odds.shape[-1])) > _LARGEST_LOG:
             return None
         odds, wanted = log_odds.exp(), [count for counts in self.counts for count in counts if count <= self.cap]
         ways = [odds]  # ways[j][i]: those in which case i + j is success number j + 1
         for earlier in range(1, max(wanted)):
-            ways.append(odds[earlier:] * ways[-1][:-1].cumsum(0))
-        parts: list[Any] = [ways[count - 1].sum(0) if count else 1 for count in wanted if count < self.cap]
-        scale: Any = log_falsities.sum(0, dtype=torch.float64)
+            ways.append(odds[..., earlier:] * ways[-1][..., :-1].cumsum(-1))
+        parts: list[Any] = [ways[count - 1].sum(-1) if count else 1 for count in wanted if count < self.cap]
+        scale: Any = log_falsities.sum(-1, dtype=torch.float64)
         if self.cap in wanted:
-            none_yet = log_falsities.cumsum(0, dtype=torch.float64)[self.cap - 1 :].exp()
-            parts, scale = [*[part * scale.exp() for part in parts], (ways[-1] * none_yet).sum(0)], 0
+            none_yet = log_falsities.cumsum(-1, dtype=torch.float64)[..., self.cap - 1 :].exp()
+            parts, scale = [*[part * scale.exp() for part in parts], (ways[-1] * none_yet).sum(-1)], 0
         elif wanted == [0]:
             return scale.to(log_truths.dtype)
         total: Any = sum(parts[1:], parts[0])

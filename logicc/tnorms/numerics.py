@@ -109,41 +109,43 @@ def _total_weight(weights: Tensor, shape: Any, dims: Dims) -> Tensor:
     return weights.sum(dims) if copies == 1 else weights.sum(dims) * copies
 
 
-def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
-    """mean(v^p)^(1/p), which is 0 over no cases."""
-    count: Any = 1
-    for dim in dims:
-        count *= values.shape[dim]
-    if weights is None and p == 2 and count and can_peek(values) and not fused.is_large(values, values):
-        # Fewer operations than a mean; but over many entries, slower and less precise.
-        norm = torch.linalg.vector_norm(values, 2, dims)
-        if least(norm) > 1e-9:
-            return norm / math.sqrt(count)
-    if weights is not None:
-        values = fused.overwritten(values, weights if weights.dtype == torch.bool else weights > 0, 0)
-        count = _total_weight(weights, values.shape, dims)
-        count = count.clamp(min=TINY if count.is_floating_point() else 1)
-
-    def mean_power(base: Tensor) -> Tensor:
-        if p == 2 and (weights is None or weights.dtype == torch.bool):
-            return fused.sum_of_squares(base, dims) / count
-        powers = base if p == 1 else base**p
-        if weights is None:
-            return powers.mean(dims)
-        return (powers if weights.dtype == torch.bool else powers * weights).sum(dims) / count
-
+def mean_of_powers(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
+    """mean(v^p), which is 0 over no cases. The weights may be a mask."""
     if values.numel() == 0:
         return values.sum(dims)
-    if p == 1:
-        return mean_power(values)
-    if can_peek(values) and least(mean := mean_power(values)) > TINY:
-        return mean ** (1 / p)
+    if weights is None:
+        if p == 2 and fused.is_large(values, values):
+            return fused.sum_of_squares(values, dims) / math.prod([values.shape[dim] for dim in dims])
+        return (values if p == 1 else values**p).mean(dims)
+    count = _total_weight(weights, values.shape, dims)
+    if weights.dtype != torch.bool:
+        return (torch.where(weights > 0, values, 0) ** p * weights).sum(dims) / count.clamp(min=TINY)
+    values = fused.overwritten(values, weights, 0)
+    total = fused.sum_of_squares(values, dims) if p == 2 else (values if p == 1 else values**p).sum(dims)
+    return total / count.clamp(min=1)
+
+
+def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
+    """mean(v^p)^(1/p)."""
+    if p == 1 or values.numel() == 0:
+        return mean_of_powers(values, dims, weights, p)
+    if weights is None and p == 2 and can_peek(values) and not fused.is_large(values, values):
+        norm = torch.linalg.vector_norm(values, 2, dims)  # fewer operations; over many entries, slower and less precise
+        if least(norm) > 1e-9:
+            return norm / math.sqrt(math.prod([values.shape[dim] for dim in dims]))
+    if can_peek(values) and least(mean := mean_of_powers(values, dims, weights, p)) > TINY:
+        return root(mean, p)
+    if weights is not None:
+        values = torch.where(weights if weights.dtype == torch.bool else weights > 0, values, 0)
     top = values.detach().amax(dims, keepdim=True)
     zero = (top < TINY).to(values.dtype)  # shifted to 1, where the root has a gradient
     scale = top + zero
-    root = mean_power((values + zero) / scale).clamp(min=TINY) ** (1 / p)
-    exact = torch.where(zero.squeeze(dims) > 0, root - root.detach(), root)
-    return exact * scale.squeeze(dims)
+    scaled = root(mean_of_powers((values + zero) / scale, dims, weights, p).clamp(min=TINY), p)
+    return torch.where(zero.squeeze(dims) > 0, scaled - scaled.detach(), scaled) * scale.squeeze(dims)
+
+
+def root(mean: Tensor, p: float) -> Tensor:
+    return mean.sqrt() if p == 2 else mean if p == 1 else mean ** (1 / p)
 
 
 def log_power_mean(logs: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:

@@ -73,6 +73,11 @@ ALL = Reducer("all", torch.all, True, torch.logical_and)
 ANY = Reducer("any", torch.any, False, torch.logical_or)
 MULTIPLY = Reducer("product", numerics.product, 1, torch.mul, repeated=torch.pow)
 POWER_MEAN = Reducer("p-mean", numerics.power_mean, 0, masks=True, weighs=True)
+# For p-means of p-means, which need only one root.
+PLAIN_MEAN = replace(
+    POWER_MEAN, name="mean", over=lambda v, dims, weights, p: numerics.mean_of_powers(v, dims, weights, 1)
+)
+MEAN_OF_POWERS = replace(POWER_MEAN, name="mean of powers", over=numerics.mean_of_powers, merger=PLAIN_MEAN)
 _LOG_POWER_MEAN = Reducer("log p-mean", numerics.log_power_mean, LOG_ZERO, masks=True, weighs=True)
 _ANY_OF = Reducer("probabilistic or", numerics.any_of, 0, fused.either, repeated=_repeated_any)
 _LOG_ANY_OF = Reducer("log or", numerics.in_logs(numerics.any_of), LOG_ZERO, repeated=_repeated_log_any)

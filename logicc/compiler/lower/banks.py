@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -122,6 +123,20 @@ class Banks(Transfers):
         pool = parts[0] if len(parts) == 1 else self.emit(joined, 0, *parts)
         return Ref(pool, (members(len(places)), *axes)), [places[row] for row in found]
 
+    def side_by_side(self, found: Sequence[Any]) -> tuple[Ref, list[int]] | None:
+        """The same for tables that have their members last, which a matrix product can take as they are."""
+        banks = list(dict.fromkeys(row[0] for row in found))
+        if len(banks) < 2 or not all(isinstance(row, Row) for row in found):
+            return None
+        if any(bank.axes[:-1] != banks[0].axes[:-1] or not is_members(bank.axes[-1]) for bank in banks):
+            return None
+        *starts, total = itertools.accumulate(map(member_count, banks), initial=0)
+        start_of = dict(zip(banks, starts))
+        pool = Ref(
+            self.emit(joined, len(banks[0].axes) - 1, *[bank.op for bank in banks]), with_members(banks[0].axes, total)
+        )
+        return pool, [start_of[row.bank] + row.position for row in found]
+
     def together(self, nodes: Sequence[Node]) -> tuple[Ref, list[int]]:
         """A bank that holds all the nodes, which have the same axes; and the row of each."""
         found = self.found(nodes)
@@ -165,7 +180,8 @@ class Banks(Transfers):
 
     def sums(self, groups: Sequence[Sequence[Node]], weights: Sequence[float] | None = None) -> Ref:
         """A bank with the sum of each group, whatever their lengths."""
-        pool, rows = self.together([node for group in groups for node in group])
+        operands = [node for group in groups for node in group]
+        pool, rows = self.side_by_side(self.found(operands)) or self.together(operands)
         targets = [i for i, group in enumerate(groups) for _ in group]
         if weights or sums_are_dense(len(groups), member_count(pool), len(rows)):
             last = is_members(pool.axes[-1]) and len(pool.axes) > 1

@@ -184,9 +184,18 @@ class Lowering(Reductions):
         elif isinstance(first, t.Reduce):
             bank = self.reduce_all(nodes)
         else:
+            nodes = self.as_they_lie(nodes)
             bank = self.applied(nodes)
         bank.op.note = bank.op.note or (first, bank.axes)
         self.deposit(nodes, bank)
+
+    def as_they_lie(self, nodes: Sequence[Any]) -> list[Any]:
+        """In the order of their first operands' rows, so that those need no gather."""
+        places = {node: self.values[node.operands[0]] for node in nodes}
+        banks = grouped(nodes, lambda node: isinstance(places[node], Row) and places[node][0])
+        return [
+            n for bank, group in banks.items() for n in (sorted(group, key=lambda n: places[n][1]) if bank else group)
+        ]
 
     def operand_column(self, column: Sequence[Node]) -> Ref:
         if isinstance(column[0], Const) and any(node is not column[0] for node in column):

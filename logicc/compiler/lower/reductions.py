@@ -130,7 +130,7 @@ class Reductions(Indexing):
         if nodes[0].reducer is not SUM:
             return True
         operands = [operand for node in nodes for operand in node.operands]
-        is_dense = sums_are_dense(len(nodes), len(set(operands)), len(operands))
+        is_dense = sums_are_dense(3 * len(nodes), len(set(operands)), len(operands))  # pairs cost a third of a scatter
         return not is_dense or len(nodes) < _LONGEST_CHAIN and len(operands) == 2 * len(nodes)
 
     def pair_all(self, nodes: Sequence[Fold]) -> None:

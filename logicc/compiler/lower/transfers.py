@@ -12,6 +12,7 @@ from logicc.compiler.lower.layout import Layout, Ref
 from logicc.compiler.runtime.blocks import Op
 from logicc.compiler.runtime.matrices import taken
 from logicc.compiler.runtime.signature import Mode
+from logicc.tnorms.fused import is_large
 
 Rows = int | tuple[int, ...]  # one row without its member axis, or a bank of several
 _FEW_VIEWS = 3
@@ -26,12 +27,17 @@ def _as_range(rows: tuple[int, ...]) -> tuple[int, int, int] | None:
 
 def _are_views(wanted: Sequence[Rows]) -> bool:
     if any(isinstance(rows, int) for rows in wanted):
-        return len(wanted) == 1
+        return all(isinstance(rows, int) for rows in wanted) and len(wanted) <= _WIDE // 2
     return len(wanted) <= _FEW_VIEWS and all(map(_as_range, wanted))  # type: ignore[arg-type]
 
 
 def sliced(bank: Tensor, start: int, stop: int, step: int) -> Tensor:
     return bank[start:stop:step]
+
+
+def unbound(bank: Tensor, dim: int) -> tuple[Tensor, ...]:
+    """The backward pass stacks the rows, which is slow along any dimension but the first."""
+    return bank.movedim(dim, 0).unbind() if dim and is_large(bank, bank) else bank.unbind(dim)
 
 
 class Transfers(Layout):
@@ -54,13 +60,23 @@ class Transfers(Layout):
         order = (bank.axes[dim], *bank.axes[:dim], *bank.axes[dim + 1 :])
         singles = tuple([rows for rows in wanted if isinstance(rows, int)])
         several = [rows for rows in wanted if not isinstance(rows, int)]
-        in_place = _are_views(wanted) and all(len(rows) >= _WIDE for rows in several) and not self.is_moved(bank.op)
+        if not several and (len(singles) == 1 or count <= min(_WASTED_ROWS * len(singles), _WIDE // 2)):
+            source, dim = (self.repacked(bank, order), 0) if self.is_moved(bank.op) else (bank.op, dim)
+            if len(singles) == 1:
+                return [self.emit(torch.select, source, dim, singles[0])]
+            return [self.emit(operator.getitem, self.emit(unbound, source, dim), row) for row in singles]
+        in_place = (
+            not singles
+            and _are_views(wanted)
+            and all(len(rows) >= _WIDE for rows in several)
+            and not self.is_moved(bank.op)
+        )
         source = self.aligned(bank, order) if in_place else self.repacked(bank, order)
-        if not several and len(singles) == 1:
-            return [self.emit(torch.select, source, 0, singles[0])]
-        if not several and count <= min(_WASTED_ROWS * len(singles), _WIDE):
-            return [self.emit(operator.getitem, self.emit(torch.unbind, source), row) for row in singles]
-        if _are_views(wanted) and (len(several) == 1 or sum(sorted(several), ()) != tuple(range(count))):
+        if (
+            not singles
+            and _are_views(wanted)
+            and (len(several) == 1 or sum(sorted(several), ()) != tuple(range(count)))
+        ):
             return [self.emit(sliced, source, *_as_range(rows) or ()) for rows in several]
         pieces = sorted([*several, singles] if singles else several)
         joined = [row for rows in pieces for row in rows]

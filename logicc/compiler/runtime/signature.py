@@ -46,6 +46,11 @@ class TensorEntry(NamedTuple):
         return TensorEntry(*entry[1:]) if entry[0] == "tensor" else None
 
 
+def has_many_rows(entry: tuple[Any, ...]) -> bool:
+    known = TensorEntry.of(entry)
+    return known is not None and known.rows == 2
+
+
 class Inputs:
     """Collects a call's values, and describes each as a tuple of plain data:
 

@@ -131,6 +131,8 @@ class Cases(Leaves):
         parts = (job.body, *job.guards)
         peaks = frozenset({axes_of(parts)}).union(*[self.peaks(part) for part in parts])
         has_witness = job.reducer.locate and len(axes_of(parts)) > 1 and t.case_count(job.over) is not const(1)
+        if job.guards and axes_of(job.guards) <= set(job.over) and self.private_calls(job):
+            has_witness = False  # looking for it would call the model on the cases that the guard leaves out
         weight = _WITNESS_GAIN if has_witness and not job.tiled else 1
         if not self.tiles:
             self.facts.peaks.update((peak, weight) for peak in peaks)

@@ -1,4 +1,4 @@
-"""A normal form as tensors: its truth, the logarithm of that, or its share of a loss.
+"""A normal form as tensors: its truth, or the logarithm of that.
 
 Truths are computed plainly, because without subtraction they keep their relative precision, and their
 gradients are right at 0 and 1. They fail only by underflow. Logarithms never do, but cost more. So a loss
@@ -7,7 +7,8 @@ takes the logarithm of a plain truth wherever a look shows that nothing underflo
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -47,17 +48,13 @@ def not_tiny(*truths: Tensor) -> bool:
     return all(execution.least(truth) > numerics.TINY for truth in truths)
 
 
-def not_zero(log: Tensor) -> bool:
-    return execution.least(log) > numerics.LOG_ZERO / 2
-
-
 def _broadcast(function: Any, *truths: Tensor) -> Tensor:
     return function(*torch.broadcast_tensors(*truths))
 
 
-class Spaces(Classical):
+class Graded(Classical):
     @property
-    def careful(self) -> Spaces:
+    def careful(self) -> Self:
         """The variant that is right without looking at any value."""
         return self.variant(peeks=False)
 
@@ -143,7 +140,34 @@ class Spaces(Classical):
             return t.each(activations.one_minus_exp, self.joined(node, SUM, ("log_falsity",), mask))
         if isinstance(node, Quant) and (factors := contraction.factors_of(node, self.negate)):
             return self.contracted(node, factors, mask)
-        return self.joined(node, form, ("truth", "falsity")[: 1 + node.operator.both_sides], mask)
+        plain = partial(self.joined, node, form, ("truth", "falsity")[: 1 + node.operator.both_sides], mask)
+        if self.peeks and form is ops.POWER_MEAN and self.inner_means(node):
+            mean = self.mean_of_powers(node, mask)
+            return t.Rescue(not_tiny, (t.each(numerics.root, mean, node.p), mean), plain)
+        return plain()
+
+    def inner_means(self, node: Gate | Quant) -> list[Any]:
+        """The operands of a p-mean that are such means themselves, and so need no root."""
+        return [
+            part
+            for part in parts_of(node)
+            if isinstance(part, Gate | Quant) and (part.operator, part.p) == (node.operator, node.p)
+            if not (isinstance(part, Quant) and contraction.factors_of(part, self.negate))
+        ]
+
+    @remembered
+    def mean_of_powers(self, node: Gate | Quant, mask: Mask) -> Node:
+        inner = set(self.inner_means(node))
+        if not inner:
+            return self.joined(node, ops.MEAN_OF_POWERS, ("truth",), mask)
+        if isinstance(node, Quant):
+            return self.joined(node, ops.PLAIN_MEAN, ("mean_of_powers",), mask)
+        operands: Any = node.operands
+        powers = [
+            self.mean_of_powers(o, mask) if o in inner else t.each(torch.pow, self.truth(o, mask), node.p)
+            for o in operands
+        ]
+        return t.Fold(ops.PLAIN_MEAN, tuple(powers), 1, node.weights, (t.const(1),))
 
     def is_clause(self, node: Gate) -> bool:
         """An `or` of sigmoids whose log falsities are worth adding up: many such sums are one matrix product."""
@@ -152,7 +176,8 @@ class Spaces(Classical):
         atoms = [o.atom for o in node.operands if isinstance(o, Literal) and o.atom.reading == "sigmoid"]
         if len(atoms) < len(node.operands) or not self.facts.clausal:
             return False
-        return len(atoms) > 3 or _MANY_LITERALS <= self.facts.atoms.total() <= _FEW_FOR_A_MATRIX
+        is_small = not self.facts.has_many_rows and _MANY_LITERALS <= self.facts.atoms.total() <= _FEW_FOR_A_MATRIX
+        return len(atoms) > 3 or is_small
 
     def picks_class(self, atom: Atom) -> bool:
         return gathers(atom.indices[-1:]) > 0 and not atom.indices[-1].fixed
@@ -273,67 +298,3 @@ class Spaces(Classical):
             case Gate() | Quant() if self.log_finish(node):
                 return t.each(self.log_finish(node), self.margin(node, node.operator.truth, mask))  # type: ignore[arg-type]
         return t.each(numerics.safe_log, self.truth(node, mask))
-
-    @remembered
-    def gain(self, node: Node, mask: Mask) -> Node:
-        """Minus the log loss. Each member of the outermost conjunctions is floored by itself."""
-        if isinstance(node, Gate | Quant) and node.operator.adds == "log":
-            return self.joined(node, SUM, ("gain",), mask)
-        if isinstance(node, Either):
-            return self.either(node, self.gain, mask)
-        if isinstance(node, Agreement) and not self.peeks:
-            return self.gain(node.general, mask)
-        if isinstance(node, Ratio) and self.has_cheap_cost(node) and not self.has_cheap_log(node):
-            return t.each(torch.neg, self.cost(node, mask))
-        if isinstance(node, Crisp):
-            return t.each(numerics.floored, self.log(node, mask))
-        if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
-            return self.log(node, mask)
-        counts_logits = isinstance(node, Gate | Quant) and node.operator.both_sides and self.of_logits(node)
-        if self.peeks and (isinstance(node, Logarithm) or counts_logits):
-            log = self.log(node, mask)
-            return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
-        if not self.peeks and self.of_logits(node):
-            return t.each(numerics.floored, self.log(node, mask))
-        if not self.peeks:
-            return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))
-        return self.log_of_truth(node, mask)
-
-    def log_of_truth(self, node: Node, mask: Mask) -> Node:
-        truth = self.truth(node, mask)
-        return t.Rescue(not_tiny, (t.each(torch.log, truth), truth), lambda: self.careful.gain(node, mask))
-
-    @remembered
-    def has_cheap_cost(self, node: Node) -> bool:
-        if isinstance(node, Gate | Quant) and node.operator.adds == "log":
-            return all(self.has_cheap_cost(part) for part in parts_of(node))
-        return self.peeks and isinstance(node, Ratio) and not self.concludes_label(node)
-
-    @remembered
-    def cost(self, node: Node, mask: Mask) -> Node:
-        """The log loss itself, where `has_cheap_cost` says that it needs no change of sign."""
-        if isinstance(node, Gate | Quant):
-            return self.joined(node, SUM, ("cost",), mask)
-        sides = parts_of(node)
-        factors = [factor for side in sides for factor in _factors(side)]
-        # Logarithms of small tables spare a division and a logarithm in each of the many cases.
-        if self.has_cheap_log(node) or all(isinstance(f, Literal) and f.axes < node.axes for f in factors):
-            fast = t.each(numerics.loss_of_log_ratio, *[self.log(side, mask) for side in sides])
-            watched = [] if self.has_cheap_log(node) else [self.truth(factor, mask) for factor in factors]
-        else:
-            fast = t.each(numerics.loss_of_ratio, *[self.truth(side, mask) for side in sides])
-            watched = [self.truth(sides[1], mask)]
-        if not watched:
-            return fast
-        return t.Rescue(not_tiny, (fast, *watched), lambda: t.each(torch.neg, self.log_of_truth(node, mask)))
-
-    @remembered
-    def deficit(self, node: Node, mask: Mask) -> Node:
-        """1 - truth, continued past 1 by the operators whose members' deficits add up."""
-        if isinstance(node, Gate | Quant) and node.operator.adds == "linear":
-            return self.joined(node, SUM, ("deficit",), mask)
-        return self.variant(rough=True).falsity(node, mask)
-
-
-def _factors(node: Node) -> tuple[Node, ...]:
-    return node.operands if isinstance(node, Gate) and node.operator is ops.PRODUCT else (node,)

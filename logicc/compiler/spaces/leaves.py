@@ -31,6 +31,7 @@ class Facts:
 
     checks: list[Node] = field(default_factory=list)  # to run, though nothing reads them
     widths: Counter[Node] = field(default_factory=Counter)  # of each source's last axis, at least
+    has_many_rows: bool = False  # so passes over memory cost more than the number of operations
     clausal: bool = False  # nearly every disjunction is one of literals
 
     def survey(self, formulas: Iterable[Node]) -> None:
