@@ -3,69 +3,56 @@
 import argparse
 import importlib
 import platform
-import statistics
 import warnings
 
 import torch
 
-from benchmarks import harness
+from benchmarks import harness, summary
 
-GROUPS = ("core", "real_logic", "exact", "concepts", "programs", "untuned")
+GROUPS = ("core", "real_logic", "exact", "concepts", "programs", "untuned", "queries")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="group", help=f"from: {', '.join(GROUPS)}")
     parser.add_argument("--only", default="", help="run the workloads whose function name holds this text")
-    parser.add_argument("--seconds", type=float, default=0.6, help="to spend on each side")
+    parser.add_argument("--seconds", type=float, default=0.3, help="to spend on each side")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--scale", type=int, default=1, help="multiplies the sizes of the untuned workloads")
+    parser.add_argument("--back-end", help="run the untuned workloads through this one alone")
     parser.add_argument("--cnf", help="a DIMACS file to use in place of the synthetic clauses")
     parser.add_argument("--chart", help="an image file to draw the ratios in")
     parser.add_argument("--sides", action="store_true", help="print every side's time too")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     warnings.simplefilter("ignore")
+    harness.settle_allocator()
     print(f"Python {platform.python_version()}, torch {torch.__version__}, {options.threads} thread(s)")
     results = []
     for group in options.groups or GROUPS:
         print(f"\n### {group}\n\n{harness.HEADER}")
-        for make in importlib.import_module(f"benchmarks.{group}").WORKLOADS:
-            torch.manual_seed(0)
-            for workload in make(options) if options.only in make.__name__ else ():
-                times = harness.measure(workload, options.seconds)
-                for row in harness.rows(workload, times):
-                    results.append(row)
-                    print(row, flush=True)
-                if options.sides:
-                    print("   ", {name: round(time, 3) for name, time in times.items()})
-    summarise(results)
+        rows = list(measured(group, options))
+        if any(row.back_end for row in rows):
+            print(f"\n{summary.matrix(rows)}")
+        print()
+        summary.means(group, rows)
+        results += rows
+    print()
+    summary.means("all", results)
     if options.chart:
         importlib.import_module("benchmarks.chart").draw(results, options.chart)
 
 
-def summarise(results):
-    """Each workload counts once, by its slowest interface."""
-    slowest = {row.workload: row for row in sorted(results, key=lambda row: row.ours)}.values()
-    speed_ups = [row.speed_up for row in slowest if row.peer and row.in_means]
-    net = [
-        (r.peer_time - (r.models or 0)) / max(r.ours - (r.models or 0), 0.05 * r.ours)
-        for r in slowest
-        if r.peer and r.in_means
-    ]
-    overheads = [row.overhead for row in slowest if row.hand]
-    print()
-    for title, ratios in (
-        ("Faster than the best peer", speed_ups),
-        ("The same, less the models' time", net),
-        ("Time against hand-written", overheads),
-    ):
-        if ratios:
-            mean = statistics.geometric_mean(max(ratio, 0.01) for ratio in ratios)
-            print(
-                f"{title}: {mean:.2f}× in geometric mean, "
-                f"{min(ratios):.2f}× to {max(ratios):.2f}×, {len(ratios)} workloads."
-            )
+def measured(group, options):
+    for make in importlib.import_module(f"benchmarks.{group}").WORKLOADS:
+        torch.manual_seed(0)
+        for workload in make(options) if options.only in make.__name__ else ():
+            times = harness.measure(workload, options.seconds)
+            for row in harness.rows(workload, times):
+                print(row, flush=True)
+                yield row
+            if options.sides:
+                print("   ", {name: round(time, 3) for name, time in times.items()})
 
 
 main()

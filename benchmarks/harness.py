@@ -26,6 +26,8 @@ class Workload:
     unlike: dict[str, str] = field(default_factory=dict)
     tolerance: float = 1e-3
     in_means: bool = True  # false unless it sets a training step beside a library
+    back_end: str | None = None  # where the same rules run through several
+    hand_is_expert: bool = True  # false for a plain loop, which is kept out of the means
 
 
 def peer(name):
@@ -34,6 +36,11 @@ def peer(name):
         return importlib.import_module(name)
     except ImportError:
         return None
+
+
+def settle_allocator():
+    """Once glibc has freed a large block, as in any training run, it stops giving smaller ones back to the system."""
+    torch.empty(30 * 2**20, dtype=torch.uint8)
 
 
 def mlp(*widths, hidden=nn.ReLU):
@@ -70,7 +77,7 @@ def measure(workload, budget):
     for name, value in values.items():
         comparable = name != MODELS and name not in workload.unlike
         if comparable and not abs(value - ours) <= workload.tolerance * max(abs(ours), 1e-3):
-            raise AssertionError(f"{workload.name}: the sides disagree: {values}")
+            raise AssertionError(f"{workload.name}, {workload.back_end}: the sides disagree: {values}")
     first = {name: seconds(run) for name, run in steps.items()}
     times = {name: [] for name in steps}
     turns = 15
@@ -93,6 +100,23 @@ class Row:
     missed: list[str]
     others: dict[str, float]
     in_means: bool
+    back_end: str | None
+    hand_is_expert: bool
+
+    @property
+    def title(self):
+        return f"{self.workload}, {self.back_end}" if self.back_end else self.workload
+
+    def net(self, time):
+        """Less the models' time. What is left is mostly noise under a twentieth of our own, so that is its floor."""
+        return max(time - (self.models or 0), self.ours / 20)
+
+    @property
+    def net_speed_up(self):
+        return self.net(self.peer_time) / self.net(self.ours)
+
+    def misses(self, kind):
+        return any(target.startswith(kind) for target in self.missed)
 
     @property
     def speed_up(self):
@@ -103,7 +127,7 @@ class Row:
         return self.hand and self.ours / self.hand
 
     def __str__(self):
-        name = self.workload + (f" ({self.interface})" if self.interface else "")
+        name = self.title + (f" ({self.interface})" if self.interface else "")
         against_peer = f"{self.speed_up:.1f}× {self.peer}" if self.peer else ""
         against_peer += "".join(f" ({time / self.ours:.1f}× {peer})" for peer, time in self.others.items())
         against_hand = f"{self.overhead:.2f}×" if self.hand else ""
@@ -141,8 +165,10 @@ def rows(workload, times):
                 [],
                 others,
                 workload.in_means,
+                workload.back_end,
+                workload.hand_is_expert,
             )
-            if best and row.speed_up < workload.peer_target:
+            if best and (row.net_speed_up if workload.back_end else row.speed_up) < workload.peer_target:
                 row.missed.append(f"peer {workload.peer_target:g}×")
             if row.hand and workload.hand_target and row.overhead > workload.hand_target:
                 row.missed.append(f"hand {workload.hand_target:g}×")

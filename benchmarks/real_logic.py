@@ -4,14 +4,11 @@ import torch
 from torch import nn
 
 import logicc as lc
+from benchmarks.back_ends import error
 from benchmarks.harness import HAND, MODELS, Workload, mlp, parameters
 from benchmarks.peers import L, ltn
 
 TRANSITIVE = "forall x, y, z: R(x, y) & R(y, z) -> R(x, z)"
-
-
-def error(falsities):
-    return falsities.square().mean().sqrt()
 
 
 class Pair(nn.Module):

@@ -4,6 +4,7 @@ Each line is measured in a process of its own.
 """
 
 import gc
+import importlib.util
 import random
 import resource
 import subprocess
@@ -38,10 +39,12 @@ def memory_of(run):
     return f"{peak_mb() - before:.0f} MB above the baseline of {before:.0f} MB, {took:.2f} s with compiling"
 
 
-@check()
-def start(_):
-    took = seconds(lambda: __import__("logicc"))
-    return f"import {took * 1e3:.0f} ms after torch, first parse {seconds(lambda: lc().parse('P')) * 1e3:.0f} ms"
+@check("logicc", "pysignet", "ltn")
+def start(name):
+    if not importlib.util.find_spec(name):
+        return "not installed"
+    result = f"import {seconds(lambda: __import__(name)) * 1e3:.0f} ms after torch"
+    return result + f", first parse {seconds(lambda: lc().parse('P')) * 1e3:.0f} ms" if name == "logicc" else result
 
 
 def lc():
