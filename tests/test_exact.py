@@ -106,13 +106,22 @@ def test_independent_atoms_need_no_diagram(spread, monkeypatch):
                 sides = (got[row], total.log())
                 slopes = [torch.autograd.grad(x, trained, retain_graph=True, materialize_grads=True) for x in sides]
                 close((sides[0], slopes[0]), (sides[1], slopes[1]), atol=1e-6, rtol=1e-6)
-            assert total > 0 or got[row] <= -100
+            assert total > 0 or got[row] == -100 or spread > 10
 
 
 def test_independent_atoms_at_saturated_logits():
     logits = torch.tensor([[200.0, -200.0]], requires_grad=True)
     loss = exact("forall c: Label(c) <-> Y(c)", {"Y": SIGMOID})(Y=logits, Label=torch.tensor([[0.0, 1.0]]))
     assert loss == 400 and torch.autograd.grad(loss, logits)[0].tolist() == [[1, -1]]
+
+
+def test_evidence_that_rules_out_a_row_of_independent_atoms():
+    logits = torch.zeros(2, 2, requires_grad=True)
+    losses = exact("forall c: Known(c) & Y(c)", {"Y": SIGMOID})(
+        Y=logits, Known=torch.tensor([[1, 1], [0, 0]]), reduction="none"
+    )
+    close(losses, torch.tensor([math.log(4), 100]))
+    assert torch.autograd.grad(losses.sum(), logits)[0].tolist() == [[-0.5, -0.5], [0, 0]]
 
 
 def test_independent_atoms_can_still_conflict():

@@ -183,3 +183,31 @@ def test_a_constant_loss_allows_backward(formula):
     p = torch.rand(2, requires_grad=True)
     lc.logic_to_loss(formula)(P=p, Q=torch.rand(2)).backward()
     assert p.grad.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "exists i: ~D(i)",
+        "exists i: (at_most 2 j: Y(j)) | Y(i)",
+        "exists i: at_least(1, Y(i), Y(0), D(i))",
+        "exists i: exists[p=2] j: Y(j) | Y(i)",
+    ],
+)
+@pytest.mark.parametrize("traced", [False, True])
+def test_rounding_takes_no_truth_past_one(text, traced):
+    """1 - v would be negative there, and the logarithm of that NaN."""
+    rule = lc.compile_logic(text, {"D": SOFTMAX, "Y": LOGIT})
+    classes = torch.randn(4000, 7) - 30 * torch.eye(7)[0]
+    labels = torch.randn(4000, 7) * 3 + torch.tensor([-20.0, 20]).repeat(2000)[:, None]
+
+    def total(D, Y):
+        truths = rule(D=D, Y=Y)
+        return truths.sum(), truths
+
+    if traced:
+        slopes, truths = torch.func.grad(total, (0, 1), has_aux=True)(classes, labels)
+    else:
+        result, truths = total(classes.requires_grad_(), labels.requires_grad_())
+        slopes = torch.autograd.grad(result, [classes, labels], materialize_grads=True)
+    assert truths.min() >= 0 and truths.max() <= 1 and all(slope.isfinite().all() for slope in slopes)

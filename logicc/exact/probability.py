@@ -14,7 +14,7 @@ from logicc.budgets import deep_recursion, limits
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Atom, Connective, quantifier
 from logicc.compiler.graph.nodes import Node, current_table, walk
-from logicc.compiler.graph.normal_forms import Logarithm
+from logicc.compiler.graph.normal_forms import Gate, Logarithm
 from logicc.compiler.lower.lowering import Plan, sizes_in
 from logicc.compiler.normal.normaliser import Normaliser
 from logicc.compiler.planner import Goal
@@ -35,6 +35,7 @@ from logicc.exact.problem import Compiled, Problem, count_models
 from logicc.exact.variables import Family
 from logicc.logic.rules import Rule
 from logicc.tnorms.families import GodelTNorm
+from logicc.tnorms.operators import AS_A_WHOLE
 
 _KEPT = 512  # circuits of one formula: one for each sequence length, say
 _latest: dict[Any, Any] = {}  # the check before any call and the first call usually ground to the same formula
@@ -204,7 +205,8 @@ def joint_probability(goal: Goal, spaces: Spaces, rules: Sequence[Resolved], kee
                 return t.as_tensor(0.0) if is_enough else _Joint(goal, spaces, rules, keep_free).compiled
 
             spaces.facts.checks.append(t.Choose(enough, conflict, frozenset()))
-        return Independent().normal(Connective("and", tuple([rule.node for rule in rules]), None))
+        joint_formula = Connective("and", tuple([rule.node for rule in rules]), None)
+        return Gate(AS_A_WHOLE, (Independent().normal(joint_formula),), None, None)
     joint = _Joint(goal, spaces, rules, keep_free)
     log = t.select(t.Table(t.whole(Problem.log_probability, joint.problem()), 1, joint.rows, None, None), joint.axes)
     poison = joint.poison(spaces.peeks)

@@ -18,7 +18,7 @@ from logicc.exact.fusion import Sums
 from logicc.exact.ground import Ground
 from logicc.exact.variables import Family
 from logicc.tnorms.execution import can_peek
-from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, floored, is_log_zero
+from logicc.tnorms.numerics import LOG_FLOOR, LOG_ZERO, capped, floored, is_log_zero
 
 IGNORED = -100  # a target that is not known, as in cross_entropy
 _LARGE_BATCH = 256
@@ -88,7 +88,7 @@ class Problem:
         return values[0] if self.rows is None else values
 
     def log_probability(self) -> Tensor:
-        result = self.run(self.log_weights())
+        result = capped(self.run(self.log_weights()), 0)
         pairs = zip(self.families, self.tensors)
         trained = [t for family, t in pairs if family.reading in ("probability", "exclusive") and t.requires_grad]
         if any(not can_peek(shares) or ((shares == 0) | (shares == 1)).any() for shares in trained):

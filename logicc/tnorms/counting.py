@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from logicc.tnorms.execution import can_peek, least
-from logicc.tnorms.numerics import LOG_ZERO, Dims, leading, not_below_zero
+from logicc.tnorms.numerics import LOG_ZERO, Dims, capped, leading, not_below_zero
 from logicc.tnorms.operators import OfSum, Operator, Reducer, duals
 
 _FEW, _LARGEST_LOG = 16, 600
@@ -51,7 +51,7 @@ class _Chance:
                 parts = self.convolve(first, second, zero)
         wanted = [parts[counts.start : counts.stop, 0] for counts in self.counts]
         total = self.add(pad(torch.cat(wanted), (0, 0, 0, 1), value=zero), 0).reshape(shape)
-        return total.clamp(min=LOG_ZERO) if self.in_logs else total
+        return capped(total.clamp(min=LOG_ZERO), 0) if self.in_logs else capped(total)
 
     def by_odds(self, log_truths: Tensor, log_falsities: Tensor) -> Tensor | None:
         """k running sums of products of the odds, if float64 can hold those products."""
@@ -71,7 +71,7 @@ class _Chance:
         elif wanted == [0]:
             return scale.to(log_truths.dtype)
         total: Any = sum(parts[1:], parts[0])
-        return (total.log() + scale).to(log_truths.dtype) if least(total) > 1e-30 else None
+        return capped((total.log() + scale).to(log_truths.dtype), 0) if least(total) > 1e-30 else None
 
     def convolve(self, a: Tensor, b: Tensor, zero: float) -> Tensor:
         size = len(a)

@@ -35,6 +35,14 @@ def complement(truth: Tensor) -> Tensor:
     return torch.rsub(truth, 1)
 
 
+def capped(result: Tensor, top: float = 1) -> Tensor:
+    """A new sum without what rounding added past a truth of 1, whose complement would have no logarithm."""
+    if can_peek(result):
+        result.data.clamp_max_(top)
+        return result
+    return result - (result.detach() - top).relu()
+
+
 def not_below_zero(values: Tensor) -> Tensor:
     """With a gradient at 0 itself, which `clamp` has only before torch 2.14."""
     return torch.threshold(values, -1e-30, 0)
@@ -60,9 +68,9 @@ def floored(log: Tensor) -> Tensor:
     return torch.where(is_log_zero(log), LOG_FLOOR, log)
 
 
-def best_log(truth: Tensor, log: Tensor) -> Tensor:
+def best_log(truth: Tensor, log: Tensor, floor: float) -> Tensor:
     """Only `truth` has the right gradient at probabilities of 0 and 1; only `log` survives underflow."""
-    small = torch.where(is_log_zero(log), LOG_FLOOR + truth, log)
+    small = torch.where(is_log_zero(log), floor + truth, log)
     return torch.where(truth > TINY, truth.clamp(min=TINY).log(), small)
 
 
@@ -119,7 +127,7 @@ def mean_of_powers(values: Tensor, dims: Dims, weights: Tensor | None, p: float)
         return (values if p == 1 else values**p).mean(dims)
     count = _total_weight(weights, values.shape, dims)
     if weights.dtype != torch.bool:
-        return (torch.where(weights > 0, values, 0) ** p * weights).sum(dims) / count.clamp(min=TINY)
+        return capped((torch.where(weights > 0, values, 0) ** p * weights).sum(dims) / count.clamp(min=TINY))
     values = fused.overwritten(values, weights, 0)
     total = fused.sum_of_squares(values, dims) if p == 2 else (values if p == 1 else values**p).sum(dims)
     return total / count.clamp(min=1)
@@ -132,7 +140,7 @@ def power_mean(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> 
     if weights is None and p == 2 and can_peek(values) and not fused.is_large(values, values):
         norm = torch.linalg.vector_norm(values, 2, dims)  # fewer operations; over many entries, slower and less precise
         if least(norm) > 1e-9:
-            return norm / math.sqrt(math.prod([values.shape[dim] for dim in dims]))
+            return capped(norm / math.sqrt(math.prod([values.shape[dim] for dim in dims])))
     if can_peek(values) and least(mean := mean_of_powers(values, dims, weights, p)) > TINY:
         return root(mean, p)
     if weights is not None:
@@ -151,7 +159,7 @@ def root(mean: Tensor, p: float) -> Tensor:
 def log_power_mean(logs: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
     weights = (logs.new_ones(()) if weights is None else weights.to(logs.dtype)).expand_as(logs)
     total = torch.logsumexp(torch.where(weights > 0, logs * p + safe_log(weights), LOG_ZERO * p), dims)
-    return ((total - weights.sum(dims).clamp(min=TINY).log()) / p).clamp(min=LOG_ZERO)
+    return capped(((total - weights.sum(dims).clamp(min=TINY).log()) / p).clamp(min=LOG_ZERO), 0)
 
 
 def ratio(a: Tensor, b: Tensor) -> Tensor:

@@ -63,6 +63,10 @@ def _bounded_sum(values: Tensor, dims: Dims) -> Tensor:
     return numerics.at_most_one(values.sum(dims))
 
 
+def _sum_of_chances(values: Tensor, dims: Dims) -> Tensor:
+    return numerics.capped(values.sum(dims))
+
+
 def _mean_or_one(values: Tensor, dims: Dims, weights: Tensor | None, p: float) -> Tensor:
     kept = values.new_ones((), dtype=torch.bool) if weights is None else weights > 0
     return numerics.power_mean(values, dims, weights, p) + ~kept.expand(values.shape).any(dims)
@@ -131,7 +135,11 @@ BOUNDED_AND, BOUNDED_OR = duals(
     Operator("Łukasiewicz and", OfSum(numerics.not_below_zero, True, 1, above=False), associative=True, adds="linear"),
     Operator("Łukasiewicz or", OfSum(numerics.at_most_one), _LOG_BOUNDED_SUM, associative=True),
 )
-EXCLUSIVE_CASES = Operator("sum of exclusive cases", SUM, Reducer("log sum", numerics.in_logs(torch.sum), LOG_ZERO))
+EXCLUSIVE_CASES = Operator(
+    "sum of exclusive cases", OfSum(numerics.capped), Reducer("log sum", numerics.in_logs(_sum_of_chances), LOG_ZERO)
+)
+AS_A_WHOLE = Operator("as a whole", MULTIPLY, SUM)  # its one operand, whose loss is floored once
+AS_A_WHOLE.dual = AS_A_WHOLE
 MEAN_ERROR, MEAN_POWER = duals(Operator("p-mean error", None), Operator("p-mean", POWER_MEAN, _LOG_POWER_MEAN))
 MEAN = replace(MEAN_POWER, name="mean")
 MEAN.dual = replace(MEAN, truth=Reducer("mean", _mean_or_one, 1, masks=True, weighs=True), log=None, dual=MEAN)

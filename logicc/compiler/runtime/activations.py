@@ -14,7 +14,7 @@ from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.matrices import sums_by_matrix
 from logicc.compiler.runtime.site import Site
 from logicc.tnorms.fused import is_large
-from logicc.tnorms.numerics import LOG_ZERO, complement, log_complement, safe_log
+from logicc.tnorms.numerics import LOG_ZERO, capped, complement, log_complement, safe_log
 
 _FEW_CLASSES = 64
 Step = Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ def other_classes(shares: Tensor, dim: int = -1) -> Tensor:
     if count <= _FEW_CLASSES and dim in (0, -1):
         others = shares.new_ones((count, count))
         others.diagonal().zero_()
-        return sums_by_matrix(shares, others, dim == -1)
+        return capped(sums_by_matrix(shares, others, dim == -1))
     top = shares > 0.75
     return torch.where(top, torch.where(top, 0, shares).sum(dim, keepdim=True), 1 - shares)
 

@@ -15,7 +15,7 @@ from logicc.compiler.graph.normal_forms import Gate, Quant
 from logicc.compiler.runtime.site import Site
 from logicc.errors import LimitError
 from logicc.tnorms.execution import can_peek, least
-from logicc.tnorms.numerics import TINY
+from logicc.tnorms.numerics import TINY, capped
 from logicc.tnorms.operators import MULTIPLY, POWER_MEAN, PRODUCT, SUM
 
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
@@ -72,7 +72,7 @@ def powered(truth: Tensor, p: float) -> Tensor:
 
 
 def rooted(total: Tensor, p: float, used: int, count: int, dtype: torch.dtype) -> Tensor:
-    mean = total * (1 / used if count else 0)
+    mean = capped(total * (1 / used if count else 0))
     if p != 1 and can_peek(mean) and least(mean) > TINY:
         mean = mean ** (1 / p)
     elif p != 1:

@@ -68,17 +68,22 @@ def _assumed(assume: Callable[..., Any], source: Node) -> Node:
 
 
 class Leaves(Negation):
-    def __init__(self, facts: Facts, peeks: bool, tiles: bool, shares: bool, rough: bool = False) -> None:
+    def __init__(
+        self, facts: Facts, peeks: bool, tiles: bool, shares: bool, rough: bool = False, floors: bool = True
+    ) -> None:
         super().__init__()
         self.facts = facts
         self.peeks = peeks  # values may be read, to take a fast path where it is right
         self.tiles = tiles  # some quantifier may be past the memory budget
         self.shares = shares  # outermost quantifiers are split across ranks
         self.rough = rough  # the result is needed to absolute precision only, so a falsity may be 1 - truth
-        facts.variants[peeks, tiles, shares, rough] = self
+        self.floors = floors  # a truth of 0 costs `LOG_FLOOR` here, and not further out
+        facts.variants[peeks, tiles, shares, rough, floors] = self
 
     def variant(self, **changes: bool) -> Self:
-        key = tuple([changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares", "rough")])
+        key = tuple(
+            [changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares", "rough", "floors")]
+        )
         return self.facts.variants.get(key) or type(self)(self.facts, *key)
 
     def prepared(self, atom: Atom, values: Node) -> Node:

@@ -33,6 +33,10 @@ class Spaces(Graded):
         """Minus the log loss. Each member of the outermost conjunctions is floored by itself."""
         if isinstance(node, Gate | Quant) and node.operator.adds == "log":
             return self.joined(node, SUM, ("floored_log",), mask)
+        if isinstance(node, Gate) and node.operator is ops.AS_A_WHOLE:
+            if self.peeks and self.never_zero(node):
+                return self.floored_log(node.operands[0], mask)
+            return self.floored(self.variant(floors=False).floored_log(node.operands[0], mask))
         if isinstance(node, Either):
             return self.either(node, self.floored_log, mask)
         if isinstance(node, Agreement) and not self.peeks:
@@ -40,18 +44,21 @@ class Spaces(Graded):
         if isinstance(node, Ratio) and self.has_direct_log_loss(node) and not self.has_cheap_log(node):
             return t.each(torch.neg, self.log_loss(node, mask))
         if isinstance(node, Crisp):
-            return t.each(numerics.floored, self.log(node, mask))
+            return self.careful.floored(self.log(node, mask))
         if isinstance(node, Gate | Quant) and self.log_finish(node) or self.peeks and self.has_cheap_log(node):
             return self.log(node, mask)
         counts_logits = isinstance(node, Gate | Quant) and node.operator.both_sides and self.of_logits(node)
-        if self.peeks and (isinstance(node, Logarithm) or counts_logits):
-            log = self.log(node, mask)
-            return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
-        if not self.peeks and self.of_logits(node):
-            return t.each(numerics.floored, self.log(node, mask))
+        if isinstance(node, Logarithm) or counts_logits or not self.peeks and self.of_logits(node):
+            return self.floored(self.log(node, mask))
         if not self.peeks:
-            return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask))
+            floor = numerics.LOG_FLOOR if self.floors else numerics.LOG_ZERO
+            return t.each(numerics.best_log, self.truth(node, mask), self.log(node, mask), floor)
         return self.log_of_truth(node, mask)
+
+    def floored(self, log: Node) -> Node:
+        if self.floors and self.peeks:
+            return t.Rescue(not_zero, (log, log), lambda: t.each(numerics.floored, log))
+        return t.each(numerics.floored, log) if self.floors else log
 
     def log_of_truth(self, node: Node, mask: Mask) -> Node:
         truth = self.truth(node, mask)
