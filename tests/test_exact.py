@@ -127,6 +127,8 @@ def test_evidence_that_rules_out_a_row_of_independent_atoms():
 def test_independent_atoms_can_still_conflict():
     with pytest.raises(ConflictError):
         exact("at_least 4 i: Y(i)", {"Y": SIGMOID})(Y=torch.zeros(2, 3))
+    with pytest.raises(ConflictError):
+        exact("forall i: exists j where i < j: Y(i, j)", {"Y": SIGMOID})(Y=torch.zeros(2, 3, 3))
 
 
 def test_reference_values():

@@ -211,3 +211,11 @@ def test_rounding_takes_no_truth_past_one(text, traced):
         result, truths = total(classes.requires_grad_(), labels.requires_grad_())
         slopes = torch.autograd.grad(result, [classes, labels], materialize_grads=True)
     assert truths.min() >= 0 and truths.max() <= 1 and all(slope.isfinite().all() for slope in slopes)
+
+
+@pytest.mark.parametrize("tnorm", ["product", "lukasiewicz"])
+def test_many_nearly_true_cases_add_up_in_a_linear_loss(tnorm):
+    logits = torch.full((1000, 1000), 17.5, requires_grad=True)
+    loss = lc.logic_to_loss("forall i, j: A(i, j)", {"A": LOGIT}, tnorm=tnorm, post_processing="linear")(A=logits)
+    assert loss.item() == pytest.approx(1e6 * math.exp(-17.5), rel=0.02)
+    assert torch.autograd.grad(loss, logits)[0].max() < 0

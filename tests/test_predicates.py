@@ -264,3 +264,14 @@ def test_a_hook_may_change_the_output(halved):
     model, x = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()).requires_grad_(False), torch.randn(4, 3)
     model.register_forward_hook(lambda module, inputs, output: halved(output))
     close(compile_logic("P(X)", {"P": model})(X=x), model(x)[:, 0])
+
+
+def test_a_backward_hook_costs_no_precision_and_hides_no_mistake():
+    model, logit = nn.Sequential(nn.Identity(), nn.Sigmoid()), torch.tensor([20.0], requires_grad=True)
+    wrong = nn.Sequential(nn.Softmax(dim=1))
+    for hooked in (model, wrong):
+        hooked.register_full_backward_hook(lambda *_: None)
+    loss = logic_to_loss("~P(X)", {"P": model})(X=logit)
+    assert loss == 20 and torch.autograd.grad(loss, logit)[0] == 1
+    with pytest.raises(LogicError, match="last of its 3 axes"):
+        compile_logic("P(X, 0, 1)", {"P": wrong})(X=torch.randn(1, 2, 3, requires_grad=True))

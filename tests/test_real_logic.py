@@ -338,3 +338,23 @@ def test_a_minimum_calls_the_model_on_the_kept_pairs_alone():
     loss = logic_to_loss("forall i, j where Edge(i, j): R(E[i], E[j])", symbols, tnorm="godel")(Edge=edge)
     close(loss, 1 - (rows * rows.roll(-1)).min())
     assert seen == [600]
+
+
+INNER = "(exists w in D: R(z, w) & R(w, y))"
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [f"forall x, y in D: exists z in D: R(x, z) & {INNER}", f"forall x, y, z in D: {INNER}"],
+        [
+            "forall x, y in D: R(x, y) -> R(y, x)",
+            "forall x, y in D: R(x, y) | R(y, x)",
+            "forall x, y in D: (exists z in D: R(x, z) & R(z, y) & (R(x, y) | R(y, x))) -> R(x, y)",
+        ],
+    ],
+)
+def test_a_branch_may_need_what_another_rule_computes_after_it(rules):
+    bindings = {"R": torch.rand(5, 5), "D": torch.arange(5)}
+    alone = torch.stack([logic_to_loss(rule, mode="ltn")(**bindings) for rule in rules])
+    close(logic_to_loss(rules, mode="ltn")(**bindings), alone.square().mean().sqrt())

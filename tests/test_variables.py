@@ -250,3 +250,20 @@ def test_a_premise_learns_when_exists_has_no_cases(any_device):
     loss = logic_to_loss("A -> exists i in D: B(i)", {"A": logit, "B": logit})(A=A, B=torch.zeros(2, 3), D=[])
     close(loss, nn.functional.softplus(A).sum())
     close(torch.autograd.grad(loss, A)[0], A.sigmoid())
+
+
+def test_infinite_padding(any_device):
+    net, x = nn.Sequential(nn.Linear(3, 4), nn.GELU("tanh"), nn.Linear(4, 1)), torch.randn(4, 3)
+    x[3, 0] = math.inf
+    got = logic_to_loss("forall zip(x, m) where m == 1: P(x)", {"P": net})(x=x, m=torch.tensor([1, 1, 1, 0]))
+    close(*[torch.autograd.grad(loss, net[0].weight) for loss in (got, nn.functional.softplus(-net(x[:3])).sum())])
+
+
+def test_a_split_call_on_padded_rows_is_recomputed(limits):
+    limits.model_inputs, weight, sizes = 20, torch.ones(2, requires_grad=True), []
+    rows = torch.tensor([[0.1, 0.2]] * 5 + [[math.nan] * 2])
+    symbols = {"R": lambda a, b: sizes.append(len(a)) or ((a * b) @ weight).sigmoid()}
+    loss = logic_to_loss("forall x, y in E where x == x & y == y: R(x, y) & R(y, x)", symbols)(E=rows)
+    loss.backward()
+    assert sum(sizes) == 2 * 36
+    close(weight.grad, -50 * torch.tensor(-0.05).sigmoid() * torch.tensor([0.01, 0.04]))

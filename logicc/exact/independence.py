@@ -53,14 +53,19 @@ def least_cases(formulas: Sequence[Node]) -> list[tuple[Node, int]] | None:
         elif isinstance(node, Quantifier) and _is_plain(node):
             needs.append((t.case_count(node.over), (k or 0) + 1))
             stack.append((node.body, crossed.union(node.over)))
-        elif not (isinstance(node, Comparison) and node.graded is False and node.axes - crossed and not node.fixed):
+        elif not (isinstance(node, Comparison) and node.graded is False and _has_rows(node)):
             return None
     return needs if all(map(_are_distinct, grouped(atoms, lambda atom: atom.source).values())) else None
 
 
 def _is_plain(node: Quantifier) -> bool:
-    guards_are_data = all(isinstance(guard, Atom | Comparison) and guard.axes - set(node.over) for guard in node.guards)
+    guards_are_data = all(isinstance(g, Atom | Comparison) and _has_rows(g) for g in node.guards)
     return guards_are_data and not (isinstance(node, Classes) or node.p or node.scale)
+
+
+def _has_rows(test: Node) -> bool:
+    """Whether it is evidence, which differs by row. Any other test is part of the formula, and may make it conflict."""
+    return any(axis.rank == t.BATCH for axis in test.axes)
 
 
 def _position(atom: Atom) -> tuple[Node, ...]:

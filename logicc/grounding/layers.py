@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from logicc.errors import LogicError
 
+_PRECISE_WITHIN = 0.49  # of ½, a probability still gives its logit to five digits
 ACTIVATIONS: dict[type, str] = {nn.Sigmoid: "sigmoid", nn.Softmax: "softmax", nn.LogSoftmax: "softmax"}
 
 
@@ -69,16 +71,23 @@ def _own_scores(layer: Any, value: Tensor) -> Tensor:
 
 
 def _scores_of_a_whole_call(model: nn.Module, value: Tensor) -> Tensor:
-    """Hooks see an ordinary call. If they change its output or watch its gradient, the scores follow from that."""
-    last, seen = last_layer(model), []
-    with last.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0], output)), prepend=True):
+    """Hooks see an ordinary call, and the scores follow from its output, except where that has too few digits."""
+    last, seen = last_layer(model), dict[int, Tensor]()
+    if torch.compiler.is_compiling():
         result = model(value)
-    for given, output in seen:
-        if output is result and (result.is_inference() or not result._version):
-            return _own_scores(last, given)
+    else:
+        with last.register_forward_hook(lambda _, inputs, output: seen.update({get_ident(): inputs[0]})):
+            result = model(value)
+    if not isinstance(last, Scored):
+        _own_scores(last, result)  # checks the axis
     if type(last) is nn.LogSoftmax:
         return result
-    log = result.clamp(min=torch.finfo(result.dtype).tiny).log()
-    if own_activation(model) != "sigmoid":
-        return log
-    return log - (1 - result).clamp(min=torch.finfo(result.dtype).tiny).log()
+    tiny, activation = torch.finfo(result.dtype).tiny, own_activation(model)
+    inverted = result.clamp(min=tiny).log()
+    if activation == "sigmoid":
+        inverted = inverted - (1 - result).clamp(min=tiny).log()
+    own = _own_scores(last, seen[get_ident()]) if not torch.compiler.is_compiling() and get_ident() in seen else None
+    if own is None or own.shape != result.shape:
+        return inverted
+    is_extreme = (result == activate(model, own)) & ((result - 0.5).abs() > _PRECISE_WITHIN)
+    return torch.where(is_extreme, own.log_softmax(-1) if activation == "softmax" else own, inverted)

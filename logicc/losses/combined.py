@@ -22,6 +22,7 @@ from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
 from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.weights import Multiplier, check_weight
+from logicc.tnorms.execution import sent
 from logicc.tnorms.numerics import not_below_zero
 from logicc.tnorms.operators import SUM
 
@@ -35,20 +36,6 @@ def _summed(losses: Sequence[Node]) -> Node:
 
 def _stacked(losses: Sequence[Node]) -> Node:
     return t.Stack(tuple(losses), None)
-
-
-def _weighted(losses: Sequence[Node]) -> Node:
-    """The first input has the weights. Their tensor is kept for as long as they stay the same."""
-    shares = t.whole(_as_vector, t.Size(tuple, (t.Input(0),), None), t.Context("device"), t.Context("dtype"))
-    return t.whole(_dot, _stacked(losses), shares)
-
-
-def _as_vector(shares: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(shares, dtype=dtype, device=device)
-
-
-def _dot(losses: Tensor, shares: Tensor) -> Tensor:
-    return (losses * shares).sum()
 
 
 class _ByName(nn.Module):
@@ -147,8 +134,8 @@ class CombinedLoss(Planned):
             parts.append(loss._loss_part(inputs, objectives.loss, positional, given, **own))
         return inputs.key(*parts, join=join)
 
-    def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any], shares: Any = None) -> Tensor:
-        inputs = Inputs([shares])
+    def _run(self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any]) -> Tensor:
+        inputs = Inputs()
         return planner.connected(
             planner.run(self._plans, self, self._key(inputs, join, bindings, options), inputs), inputs
         )
@@ -166,10 +153,9 @@ class CombinedLoss(Planned):
             if min(numbers) == max(numbers):
                 total = self._run(_summed, bindings, options)
                 return total if numbers[0] == divisor else total * (numbers[0] / divisor)
-            members: Any = self._modules["losses"]
-            return self._run(
-                _weighted, bindings, options, tuple([by_name._numbers[k] / divisor for k in members._modules])
-            )
+            losses, members = self._run(_stacked, bindings, options), self._modules["losses"]
+            shares = torch.tensor([by_name._numbers[key] / divisor for key in members._modules], dtype=losses.dtype)  # type: ignore[union-attr]
+            return (losses * sent(shares, losses.device)).sum()
         losses, weights = self._run(_stacked, bindings, options), [by_name[name] for name in self.names]
         acting = torch.stack([_acting(weight, losses) for weight in weights])
         total = (acting * losses).sum()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import Node, building, grouped, walk
+from logicc.compiler.graph.nodes import Node, grouped, walk
 from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.lower.banks import Row, members
+from logicc.compiler.lower.branches import Branches
 from logicc.compiler.lower.indexing import LEAST_BATCH
 from logicc.compiler.lower.layout import Ref
-from logicc.compiler.lower.reductions import Reductions, is_double_sum, is_plain_sum, is_short
+from logicc.compiler.lower.reductions import is_double_sum, is_plain_sum, is_short
 from logicc.compiler.runtime import calls, kernels
-from logicc.compiler.runtime.blocks import TRACE, Block, Branching, Fallback, Op
+from logicc.compiler.runtime.blocks import TRACE, Block, Op
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.guarded_calls import Guarding, run_guarded
 from logicc.compiler.runtime.signature import Mode
@@ -101,10 +101,10 @@ def _missing(name: str) -> None:
     raise NeedsBindings(f"This depends on {name}, which is not bound. Pass the bindings.")
 
 
-class Lowering(Reductions):
+class Lowering(Branches):
     def __init__(self, mode: Mode, table: Any, caches: bool, guarded: Mapping[Node, Guarding]) -> None:
-        super().__init__(mode)
-        self.nodes, self.caches = table, caches
+        super().__init__(mode, table)
+        self.caches = caches
         self.guarded = guarded  # the models that some guard reads only part of
         self.checks = Op()
 
@@ -209,44 +209,13 @@ class Lowering(Reductions):
         if isinstance(first, t.Map):
             return self.elementwise(first.function, refs)
         if isinstance(first, t.Rescue):
-            order = refs[0].axes
-
-            def slow() -> Op:
-                results = [node.slow() for node in nodes]
-                return self.filled(self.column(results), order)
-
-            return Ref(self.emit(Fallback(first.test, self.later(slow)), *[ref.op for ref in refs]), order)
+            return self.rescued(nodes, refs)
         order = self.order_for(refs)
         plain = [isinstance(o, (*_NUMBERS, t.Context)) and not ref.axes for o, ref in zip(first.operands, refs)]
         operands = [ref.op if is_plain else self.aligned(ref, order, True, True) for ref, is_plain in zip(refs, plain)]
         if all(plain):
             operands[0] = self.emit(kernels.as_tensor, operands[0], self.mode.device, self.mode.dtype)
         return Ref(self.emit(first.function, len(order), *operands, *[first.site] * bool(first.site)), order)
-
-    def choose_all(self, nodes: Sequence[t.Choose]) -> None:
-        """Choices on one key are one, so that their branches share their work."""
-        key, orders = nodes[0].key, [t.in_order(node.axes)[::-1] for node in nodes]
-        for looked_at in key.children:  # a mask, which the branch is about to use
-            if isinstance(looked_at, t.Closed):
-                self.op(looked_at.body).kept = True
-
-        def branch(choice: Any) -> Op:
-            self.ensure(results := [node.branch(choice) for node in nodes])
-            ops = [self.filled(self.value(result), order) for result, order in zip(results, orders)]
-            return self.emit(kernels.together, *ops) if len(ops) > 1 else ops[0]
-
-        chosen = self.emit(Branching(self.later(branch), (True, False) if self.mode.traced else ()), self.op(key))
-        for position, (node, order) in enumerate(zip(nodes, orders)):
-            self.values[node] = Ref(self.emit(operator.getitem, chosen, position) if len(nodes) > 1 else chosen, order)
-
-    def later(self, build: Callable[..., Op]) -> Callable[..., Op]:
-        def resumed(*arguments: Any) -> Op:
-            with building(self.nodes):
-                op = build(*arguments)
-                self.seal()
-                return op
-
-        return resumed
 
     def op(self, node: Node) -> Op:
         return self.value(node).op

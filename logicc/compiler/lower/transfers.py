@@ -79,9 +79,9 @@ class Transfers(Layout):
         ):
             return [self.emit(sliced, source, *_as_range(rows) or ()) for rows in several]
         pieces = sorted([*several, singles] if singles else several)
-        joined = [row for rows in pieces for row in rows]
-        if joined != list(range(count)):
-            source = self.emit(taken, source, self.table(joined))
+        in_order = [row for rows in pieces for row in rows]
+        if in_order != list(range(count)):
+            source = self.emit(taken, source, self.table(in_order))
         parts = {pieces[0]: source}
         if len(pieces) > 1:
             split = self.emit(torch.split_with_sizes, source, tuple(map(len, pieces)))

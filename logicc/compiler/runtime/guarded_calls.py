@@ -13,6 +13,8 @@ from logicc.compiler.runtime.checks import Checks
 from logicc.grounding.models import Model
 from logicc.tnorms.execution import can_peek
 
+_HUGE = 1e4  # in place of infinity: it still masks a logit, and its cube does not overflow
+
 # The operations whose slope is infinite at some finite point.
 _STEEP = frozenset(
     f"{name}Backward{variant}"
@@ -61,10 +63,14 @@ def _floats(value: Any, deeper: bool = True) -> Iterator[Tensor]:
 def _run_cleaned(model: Model, inputs: tuple[Any, ...]) -> Any:
     """The same result, but the backward pass sees harmless numbers where the forward pass had NaN or infinity."""
 
-    def cleaned(saved: Tensor) -> Tensor:
-        return saved.nan_to_num(0.5) if saved.is_floating_point() and not saved.is_sparse else saved
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # a checkpoint's, which must still drop them
+    pack, unpack = outer or (Tensor.detach, Tensor.detach)
 
-    with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, cleaned):
+    def cleaned(packed: Any) -> Tensor:
+        saved = unpack(packed)
+        return saved.nan_to_num(0.5, _HUGE, -_HUGE) if saved.is_floating_point() and not saved.is_sparse else saved
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, cleaned):
         return model.run(*inputs)
 
 

@@ -66,7 +66,8 @@ class Graded(Classical):
             if len(operands) == 1 and not node.weights and reducer.pair:
                 return operands[0]
             return t.Fold(reducer, operands, len(views), node.weights, parameters)
-        result = self.reduced(Job(reducer, node.over, node.guards, node.body, views, mask, node.site, parameters))
+        spaces = self.variant(rough=False) if reducer.repeated else self  # small errors would add up over the cases
+        result = spaces.reduced(Job(reducer, node.over, node.guards, node.body, views, mask, node.site, parameters))
         return t.each(reducer.repeated, result, node.scale) if node.scale and reducer.repeated else result
 
     def margin(self, node: Gate | Quant, form: OfSum, mask: Mask) -> Node:

@@ -93,7 +93,8 @@ class Spaces(Graded):
         """1 - truth, continued past 1 by the operators whose members' losses add up."""
         if isinstance(node, Gate | Quant) and node.operator.adds == "linear":
             return self.joined(node, SUM, ("linear_loss",), mask)
-        return self.variant(rough=True).falsity(node, mask)
+        is_sigmoid = isinstance(node, Literal) and node.atom.reading == "sigmoid"  # then precision costs nothing
+        return self.variant(rough=not is_sigmoid).falsity(node, mask)
 
 
 def _factors(node: Node) -> tuple[Node, ...]:
