@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import harness, summary
 
-GROUPS = ("core", "real_logic", "exact", "concepts", "programs", "untuned", "queries")
+GROUPS = ("core", "real_logic", "exact", "concepts", "programs", "untuned", "images", "queries")
 
 
 def main():

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import harness, queries, untuned
+from benchmarks import harness, images, queries, untuned
 from logicc.compiler.graph.nodes import grouped
 
 
@@ -59,7 +59,7 @@ def main():
     warnings.simplefilter("ignore")
     harness.settle_allocator()
     print("| workload | time grows | memory grows | peak MB | time against hand-written |\n|---|--:|--:|--:|--:|")
-    for make in [*untuned.WORKLOADS, queries.sequences, queries.report]:
+    for make in [*untuned.WORKLOADS, *images.WORKLOADS, queries.sequences, queries.report]:
         pairs = zip(list(measured(make, 1)), measured(make, 10))
         for name, group in grouped(pairs, lambda pair: pair[0][0]).items():
             time, memory = ([large[i] / small[i] for small, large in group] for i in (1, 3))

@@ -1,5 +1,7 @@
 """A rule over all pairs of rows on all ranks: `torchrun --nproc-per-node 2 examples/sharded_pairs.py`."""
 
+import gc
+
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -25,5 +27,6 @@ def main():
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     main()
+    gc.collect()  # frees the DDP wrapper, whose threads abort the process if they outlive the group
     dist.barrier()
     dist.destroy_process_group()

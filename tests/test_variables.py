@@ -173,7 +173,9 @@ def test_a_model_learns_from_rows_that_end_in_nan(lengths, nan_in):
         return truths.masked_fill(rows[..., 0] == 9, math.nan)
 
     padded = x.masked_fill(~real[..., None], math.nan if nan_in == "input" else 9)
-    got = logic_to_loss("forall t where Real(t): P(X, t)", {"P": model})(X=padded, Real=real)
+    rule = logic_to_loss("forall t where Real(t): P(X, t)", {"P": model})
+    first, got = rule(X=padded, Real=real), rule(X=padded, Real=real)  # the second call expects the NaN
+    close(first, got)
     expected = -model(x)[real].log().sum()
     close(got, expected)
     close(torch.autograd.grad(got, net.weight), torch.autograd.grad(expected, net.weight))
@@ -267,3 +269,32 @@ def test_a_split_call_on_padded_rows_is_recomputed(limits):
     loss.backward()
     assert sum(sizes) == 2 * 36
     close(weight.grad, -50 * torch.tensor(-0.05).sigmoid() * torch.tensor([0.01, 0.04]))
+
+
+def test_labels_with_gaps_call_after_call():
+    rule = logic_to_loss("forall k where Known(k): Label(k) <-> Y(k)", {"Y": Predicate(activation="sigmoid")})
+    logits, labels = torch.randn(4, 3, requires_grad=True), torch.randint(2, (4, 3)).float()
+    known = torch.rand(4, 3) < 0.6
+    expected = nn.functional.binary_cross_entropy_with_logits(logits[known], labels[known], reduction="sum")
+    for gap in (0, math.nan, -1, 0):
+        got = rule(Y=logits, Label=labels.masked_fill(~known, gap), Known=known)
+        close(*[(loss, *torch.autograd.grad(loss, logits, retain_graph=True)) for loss in (got, expected)])
+    with pytest.raises(LogicError, match="not a truth value"):
+        rule(Y=logits, Label=labels.masked_fill(known, math.nan), Known=known)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_classes_of_pixels(channels_last):
+    logits = torch.randn(2, 5, 40, 40, requires_grad=True)
+    given = logits.movedim(1, -1).contiguous() if channels_last else logits.movedim(1, -1)
+    symbols, labels = {"Seg": Predicate(activation="softmax")}, torch.randint(5, (2, 40, 40))
+    got = logic_to_loss("forall h, w: ~(Seg(h, w, 0) & Seg(h + 1, w, 1))\nforall h, w: Seg(h, w, y[h, w])", symbols)
+    shares = logits.softmax(1)
+    expected = nn.functional.cross_entropy(logits, labels, reduction="sum")
+    expected = expected - torch.log1p(-shares[:, 0, :-1] * shares[:, 1, 1:]).sum()
+    close(*[(loss, *torch.autograd.grad(loss, logits)) for loss in (got(Seg=given, y=labels), expected)])
+
+
+def test_an_index_past_the_rank_of_a_row():
+    with pytest.raises(LogicError, match="too many indices"):
+        logic_to_loss("forall i in I where y[i] == 0: P(i)")(I=range(3), y=torch.tensor([0, 1, 0]), P=torch.rand(3))

@@ -22,7 +22,7 @@ from logicc.compiler.normal.normaliser import Normaliser
 from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.resolve.scope import Environment, LengthMismatch
 from logicc.compiler.resolve.subsumption import share_tables
-from logicc.compiler.runtime import lookup
+from logicc.compiler.runtime import kernels, lookup
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.signature import Inputs, Mode, has_many_rows
@@ -105,9 +105,16 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False) -> Pl
         root = dense = checked(first)
         checks = list(facts.checks)
         counts = _uncertain_counts(facts.peaks)
-        if counts and not (mode.traced or lenient or shares):
-            key = t.Size(fits, (t.Context("device"), *counts), None)
-            root = t.Choose(key, lambda all_fit: dense if all_fit else checked(first.variant(tiles=True)), frozenset())
+        if (counts or facts.is_guarded) and not (mode.traced or lenient or shares):
+
+            def fitted(choice: tuple[bool, frozenset[Node]]) -> Node:
+                all_fit, padded = choice
+                return dense if all_fit and not padded else checked(first.variant(tiles=not all_fit, padded=padded))
+
+            all_fit = t.Size(fits, (t.Context("device"), *counts), None)
+            root = t.Choose(
+                t.Size(kernels.together, (all_fit, t.Size(facts.padded, (), None)), None), fitted, frozenset()
+            )
         plan = Plan([t.after(checks, root) if checks else root], mode, table, guarded=facts.usage.guarded_models)
         plan.notes, plan.goals = facts.notes, goals
         return plan

@@ -80,6 +80,8 @@ class Builder(Transformer):
             if any(left is child for child in node.children):
                 raise self.hyphen_error(sign)
         message = f"`{node}` is a term, but a formula is needed here. Compare it with something."
+        if node.kind == "item":
+            message += " To read a mask or a table of truths, use round brackets."
         raise parse_error(message, node.place or Place(self.text, 0))
 
     def rule(self, parts: list[Any]) -> tuple[str | None, float | None, t.Expr]:

@@ -414,3 +414,7 @@ class Unbound(Node):
 
     def is_fixed(self) -> bool:
         return False
+
+
+def gathers(indices: Iterable[Node]) -> int:
+    return sum(not isinstance(index, Const | Axis | Offset) for index in indices)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, axes_of
-from logicc.compiler.graph.tensors import Axis, Const, Select, const
+from logicc.compiler.graph.tensors import Axis, Const, Select, const, gathers
 from logicc.compiler.lower.banks import Banks, members
 from logicc.compiler.lower.layout import Ref, permuted
 from logicc.compiler.runtime import lookup
@@ -30,19 +30,21 @@ class Indexing(Banks):
                 axes = t.in_order(rows.axes)
                 node = Select(t.Closed(axes, rows), (*axes, last), node.site)
         op, site = self.value(node.source).op, node.site or Site.NOWHERE
+        if len(node.indices) > 1 and isinstance(node.source, t.Table | t.Output) and gathers(node.indices):
+            op = self.emit(lookup.with_rank, op, len(node.indices), site)
+        dims = list(range(len(node.indices)))
+        for dim, index in reversed(list(enumerate(node.indices))):  # first, so that what follows is smaller
+            if isinstance(index, Const):
+                op = self.emit(lookup.entry, op, dim, index.value, site)
+                dims.remove(dim)
         views: dict[int, Axis] = {}
-        for dim, index in enumerate(node.indices):
-            axis = view_axis(index)
+        for place, dim in enumerate(dims):
+            axis = view_axis(index := node.indices[dim])
             if axis is not None and axis not in views.values():
                 views[dim] = axis
                 if index is not axis or axis.size is not t.size_of(node.source, dim):
                     start = index.start if isinstance(index, t.Offset) else const(0)
-                    op = self.emit(lookup.window, op, dim, self.value(start).op, self.value(axis.size).op, site)
-        dims = list(range(len(node.indices)))
-        for dim, index in reversed(list(enumerate(node.indices))):
-            if isinstance(index, Const):
-                op = self.emit(lookup.entry, op, dim, index.value, site)
-                dims.remove(dim)
+                    op = self.emit(lookup.window, op, place, self.value(start).op, self.value(axis.size).op, site)
         kept, gathered = tuple(views.values()), [dim for dim in dims if dim not in views]
         if not gathered:
             return Ref(op, kept)

@@ -65,18 +65,10 @@ class Transfers(Layout):
             if len(singles) == 1:
                 return [self.emit(torch.select, source, dim, singles[0])]
             return [self.emit(operator.getitem, self.emit(unbound, source, dim), row) for row in singles]
-        in_place = (
-            not singles
-            and _are_views(wanted)
-            and all(len(rows) >= _WIDE for rows in several)
-            and not self.is_moved(bank.op)
-        )
+        are_slices = not singles and _are_views(wanted)
+        in_place = are_slices and all(len(rows) >= _WIDE for rows in several) and not self.is_moved(bank.op)
         source = self.aligned(bank, order) if in_place else self.repacked(bank, order)
-        if (
-            not singles
-            and _are_views(wanted)
-            and (len(several) == 1 or sum(sorted(several), ()) != tuple(range(count)))
-        ):
+        if are_slices and (len(several) == 1 or sum(sorted(several), ()) != tuple(range(count))):
             return [self.emit(sliced, source, *_as_range(rows) or ()) for rows in several]
         pieces = sorted([*several, singles] if singles else several)
         in_order = [row for rows in pieces for row in rows]

@@ -164,7 +164,8 @@ class Resolver(Domains):
         if known and extra not in (0, 1):
             raise site.error(
                 f"The table has {known.rank} axes, but the atom indexes {rank}, counting any class. Only the batch "
-                "may be left over: index the others, as in `forall t: P(t)`. To apply a model, put it in `predicates`."
+                "may be left over: squeeze or index the others, as in `forall t: P(t)`. "
+                "To apply a model, put it in `predicates`."
             )
         source = self.source(entry, rank + extra, count, site)
         if known and not known.dtype.is_floating_point and reading in ("probability", "exclusive"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +14,11 @@ from logicc.compiler.runtime.algebra import widened
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.matrices import sums_by_matrix
 from logicc.compiler.runtime.site import Site
+from logicc.tnorms.execution import precisely
 from logicc.tnorms.fused import is_large
 from logicc.tnorms.numerics import LOG_ZERO, capped, complement, log_complement, safe_log
 
-_FEW_CLASSES = 64
+_SHORT, _FEW_CLASSES = 16, 64
 Step = Callable[[Tensor], Tensor]
 
 
@@ -28,23 +30,41 @@ class Reading(NamedTuple):
     holds: Step
 
 
-def softmax(logits: Tensor, dim: int = -1) -> Tensor:
+def _along_classes(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tensor]:
+    """torch is ten times slower along a last axis that is short, or that is not the last in memory."""
+
+    @wraps(function)
+    def apply(values: Tensor, dim: int = -1) -> Tensor:
+        if dim != -1 or not is_large(values, values) or values.stride(-1) == 1 and values.shape[-1] >= _SHORT:
+            return function(values, dim)
+        place = 0 if values.stride(-1) == 1 else sum(stride > values.stride(-1) for stride in values.stride())
+        return function(values.movedim(-1, place), place).movedim(place, -1)
+
+    return apply
+
+
+@_along_classes
+def softmax(logits: Tensor, dim: int) -> Tensor:
     return logits.softmax(dim)
 
 
-def log_softmax(logits: Tensor, dim: int = -1) -> Tensor:
+@_along_classes
+def log_softmax(logits: Tensor, dim: int) -> Tensor:
     return logits.log_softmax(dim)
 
 
-def other_classes(shares: Tensor, dim: int = -1) -> Tensor:
+@_along_classes
+def other_classes(shares: Tensor, dim: int) -> Tensor:
     """1 - p as the sum of the other classes, which stays precise as p nears 1."""
     count = shares.shape[dim]
-    if count <= _FEW_CLASSES and dim in (0, -1):
-        others = shares.new_ones((count, count))
-        others.diagonal().zero_()
-        return capped(sums_by_matrix(shares, others, dim == -1))
-    top = shares > 0.75
-    return torch.where(top, torch.where(top, 0, shares).sum(dim, keepdim=True), 1 - shares)
+    if count > _FEW_CLASSES:
+        top = shares > 0.75
+        return torch.where(top, torch.where(top, 0, shares).sum(dim, keepdim=True), 1 - shares)
+    others = shares.new_ones((count, count))
+    others.diagonal().zero_()
+    if dim in (0, -1, shares.dim() - 1):
+        return capped(sums_by_matrix(shares, others, dim != 0))
+    return capped(precisely(torch.matmul, others, shares.flatten(dim + 1)).view(shares.shape))
 
 
 def log_other_classes(logs: Tensor, dim: int = -1) -> Tensor:

@@ -74,7 +74,7 @@ def check_classes(shape: tuple[int, ...], classes: int, site: Site) -> None:
     if shape[-1] != classes:
         raise site.error(
             f"The predicate has {classes} classes, but its values have shape {tuple(shape)}. "
-            "The last axis needs one entry for each class."
+            "The last axis needs one entry for each class: for images, pass logits.movedim(1, -1)."
         )
 
 

@@ -14,19 +14,25 @@ from logicc.compiler.runtime.algebra import (
 from logicc.compiler.runtime.checks import Checks
 
 
-def assumed_finite(values: Tensor, checks: Checks) -> Tensor:
+class Doubt:
+    """Outlasts a call, so that later calls do not make the same false assumption first."""
+
+    raised = False
+
+
+def assumed_finite(values: Tensor, checks: Checks, doubt: Doubt) -> Tensor:
     if values.is_floating_point() and not math.isfinite(widened(values.data).sum().item()):
-        checks.doubtful = True
+        checks.doubtful = doubt.raised = True
     return values
 
 
-def assumed_truths(values: Tensor, checks: Checks) -> Tensor:
+def assumed_truths(values: Tensor, checks: Checks, doubt: Doubt) -> Tensor:
     if values.numel() == 0:
         return values
     low, high = values.data.aminmax()
     if low.item() >= 0 and high.item() <= 1:
         return values
-    checks.doubtful = True
+    checks.doubtful = doubt.raised = True
     return torch.full_like(values, 0.5)
 
 
@@ -34,7 +40,8 @@ def kept(n: int, mask: Tensor, term: Any, filler: int) -> Tensor:
     """The term with the cases that are left out overwritten, so that nothing there can spread."""
     if isinstance(term, Tensor):
         mask = mask.reshape((*mask.shape, *(1,) * (term.dim() - n)))
-        return torch.where(mask, term, bool(filler) if term.dtype == torch.bool else filler)
+        if term.dtype == torch.bool:
+            return term | ~mask if filler else term & mask
     return torch.where(mask, term, filler)
 
 

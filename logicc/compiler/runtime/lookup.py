@@ -22,6 +22,11 @@ def dimension(tensor: Tensor, dim: int, site: Site) -> int:
     return tensor.shape[dim]
 
 
+def with_rank(tensor: Tensor, least: int, site: Site) -> Tensor:
+    dimension(tensor, least - 1, site)
+    return tensor
+
+
 def _outside(index: Any, length: int | None) -> str:
     if length is None:
         return f"The index {index} is outside its axis. Indices start at 0, and do not wrap around."

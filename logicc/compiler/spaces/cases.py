@@ -62,7 +62,7 @@ def memory_budget(device: torch.device) -> int:
 
 
 def fits(device: torch.device, *counts: int) -> bool:
-    return max(counts) <= min(memory_budget(device), limits.cases)
+    return max(counts, default=0) <= min(memory_budget(device), limits.cases)
 
 
 def _is_sparse(mask: Tensor, share: float) -> bool:

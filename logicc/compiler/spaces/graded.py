@@ -30,12 +30,13 @@ from logicc.compiler.graph.normal_forms import (
     is_table,
     parts_of,
 )
+from logicc.compiler.graph.tensors import gathers
 from logicc.compiler.normal.laws import gate
 from logicc.compiler.runtime import activations
 from logicc.compiler.spaces import contraction
 from logicc.compiler.spaces.cases import Job
 from logicc.compiler.spaces.classical import Classical
-from logicc.compiler.spaces.leaves import Mask, gathers
+from logicc.compiler.spaces.leaves import Mask
 from logicc.tnorms import execution, numerics
 from logicc.tnorms import operators as ops
 from logicc.tnorms.numerics import log_ratio_from_zero, where_log_zero

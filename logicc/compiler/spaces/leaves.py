@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.formulas import CATEGORICAL, LOGITS, Atom, Connective, Usage
+from logicc.compiler.graph.formulas import CATEGORICAL, LOGITS, Atom, Classes, Connective, Quantifier, Usage
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.graph.normal_forms import Negation
+from logicc.compiler.graph.tensors import gathers
 from logicc.compiler.runtime import activations, left_out
+from logicc.compiler.runtime.left_out import Doubt
 from logicc.tnorms.operators import ALL, ANY
 
 Mask = Node | None  # the cases that the enclosing guards keep
@@ -30,6 +32,8 @@ class Facts:
     notes: dict[str, None] = field(default_factory=dict)  # the rewrites made, for `explain`
 
     checks: list[Node] = field(default_factory=list)  # to run, though nothing reads them
+    doubts: dict[Node, Doubt] = field(default_factory=dict)  # about each source that is assumed to hold no NaN
+    is_guarded: bool = False  # some guard reads data
     widths: Counter[Node] = field(default_factory=Counter)  # of each source's last axis, at least
     has_many_rows: bool = False  # so passes over memory cost more than the number of operations
     clausal: bool = False  # nearly every disjunction is one of literals
@@ -41,9 +45,14 @@ class Facts:
                 self.atoms[node.source] += 1
                 last = getattr(node.indices[-1], "value", 0) if node.indices else 0
                 self.widths[node.source] = max(self.widths[node.source], getattr(node.source, "classes", 0) or last)
+            elif isinstance(node, Quantifier) and not isinstance(node, Classes):
+                self.is_guarded = self.is_guarded or not all(guard.fixed for guard in node.guards)
             elif isinstance(node, Connective) and node.kind in ("or", "implies"):
                 flat.append(all(isinstance(o.children[0] if _is_negation(o) else o, Atom) for o in node.operands))
         self.clausal = sum(flat) >= 0.8 * len(flat)
+
+    def padded(self) -> frozenset[Node]:
+        return frozenset([source for source, doubt in list(self.doubts.items()) if doubt.raised])
 
     def is_sparse(self, source: Node) -> bool:
         """Whether so little of a source is read that an activation is better applied after indexing."""
@@ -58,18 +67,16 @@ def both(mask: Mask, other: Node) -> Node:
     return other if mask is None else t.fold(ALL, (mask, other))
 
 
-def gathers(indices: Iterable[Node]) -> int:
-    return sum(not isinstance(index, t.Const | t.Axis | t.Offset) for index in indices)
-
-
-def _assumed(assume: Callable[..., Any], source: Node) -> Node:
-    """Cheaper than overwriting the cases that are left out, which is needed only if they hold NaN."""
-    return t.Same(assume, (source, t.Context("checks")), None)
-
-
 class Leaves(Negation):
     def __init__(
-        self, facts: Facts, peeks: bool, tiles: bool, shares: bool, rough: bool = False, floors: bool = True
+        self,
+        facts: Facts,
+        peeks: bool,
+        tiles: bool,
+        shares: bool,
+        rough: bool = False,
+        floors: bool = True,
+        padded: frozenset[Node] = frozenset(),
     ) -> None:
         super().__init__()
         self.facts = facts
@@ -78,13 +85,25 @@ class Leaves(Negation):
         self.shares = shares  # outermost quantifiers are split across ranks
         self.rough = rough  # the result is needed to absolute precision only, so a falsity may be 1 - truth
         self.floors = floors  # a truth of 0 costs `LOG_FLOOR` here, and not further out
-        facts.variants[peeks, tiles, shares, rough, floors] = self
+        self.padded = padded  # the sources that have held NaN under a guard, and are likely to again
+        facts.variants[peeks, tiles, shares, rough, floors, padded] = self
 
-    def variant(self, **changes: bool) -> Self:
+    def variant(self, **changes: Any) -> Self:
         key = tuple(
-            [changes.get(name, getattr(self, name)) for name in ("peeks", "tiles", "shares", "rough", "floors")]
+            [
+                changes.get(name, getattr(self, name))
+                for name in ("peeks", "tiles", "shares", "rough", "floors", "padded")
+            ]
         )
         return self.facts.variants.get(key) or type(self)(self.facts, *key)
+
+    def trusts(self, source: Node) -> bool:
+        return self.peeks and source not in self.padded
+
+    def assumed(self, assume: Callable[..., Any], source: Node) -> Node:
+        """Cheaper than overwriting the cases that are left out, which is needed only if they hold NaN."""
+        doubt = self.facts.doubts.setdefault(source, Doubt())
+        return t.Same(assume, (source, t.Context("checks"), t.const(doubt)), None)
 
     def prepared(self, atom: Atom, values: Node) -> Node:
         """Whole values, checked and in a type to compute with."""
@@ -101,9 +120,9 @@ class Leaves(Negation):
         source, indices = atom.source, tuple([self.masked(index, mask) for index in atom.indices])
         categorical = atom.reading in CATEGORICAL
         cut = len(indices) - categorical
-        if atom.guarded and atom.reading != "crisp" and self.peeks and not gathers(indices[:cut]):
+        if atom.guarded and atom.reading != "crisp" and self.trusts(source) and not gathers(indices[:cut]):
             assume = left_out.assumed_finite if atom.reading in LOGITS else left_out.assumed_truths
-            source = _assumed(assume, source)
+            source = self.assumed(assume, source)
         elif atom.guarded or gathers(indices[:cut]) > 1:
             rows = t.select(source, indices[:cut], atom.site)
             rows = self.kept(rows, mask, 0) if atom.guarded else rows
@@ -143,6 +162,6 @@ class Leaves(Negation):
             return type(term)(term.function, tuple(operands), term.site)
         if isinstance(term, t.Select):
             term = t.Select(term.source, tuple([self.masked(index, mask) for index in term.indices]), term.site)
-            if trained and self.peeks and not term.fixed and not gathers(term.indices):
-                return t.Select(_assumed(left_out.assumed_finite, term.source), term.indices, term.site)
+            if trained and self.trusts(term.source) and not term.fixed and not gathers(term.indices):
+                return t.Select(self.assumed(left_out.assumed_finite, term.source), term.indices, term.site)
         return self.kept(term, mask, 1) if trained and not term.fixed else term
