@@ -20,7 +20,7 @@ def matrix(rows):
 
 
 def _cell(row):
-    parts = {"peer": f"{row.net_speed_up:.1f}" if row.peer else "–", "hand": f"{row.overhead:.2f}"}
+    parts = {"peer": f"{row.net_speed_up:.3g}" if row.peer else "–", "hand": f"{row.overhead:.2f}"}
     return " / ".join(f"**{text}**" if row.misses(kind) else text for kind, text in parts.items())
 
 

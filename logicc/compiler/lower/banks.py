@@ -126,7 +126,7 @@ class Banks(Transfers):
     def side_by_side(self, found: Sequence[Any]) -> tuple[Ref, list[int]] | None:
         """The same for tables that have their members last, which a matrix product can take as they are."""
         banks = list(dict.fromkeys(row[0] for row in found))
-        if len(banks) < 2 or not all(isinstance(row, Row) for row in found):
+        if len(banks) < 2 or not all(isinstance(row, Row) and len(row.bank.axes) <= 2 for row in found):
             return None
         if any(bank.axes[:-1] != banks[0].axes[:-1] or not is_members(bank.axes[-1]) for bank in banks):
             return None
