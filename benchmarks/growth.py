@@ -1,6 +1,7 @@
-"""Time and peak tensor memory of each untuned workload at ten times its size: `python -m benchmarks.growth`."""
+"""Time and peak tensor memory of workloads at ten times their size: `python -m benchmarks.growth [name ...]`."""
 
 import argparse
+import sys
 import warnings
 import weakref
 
@@ -60,6 +61,8 @@ def main():
     harness.settle_allocator()
     print("| workload | time grows | memory grows | peak MB | time against hand-written |\n|---|--:|--:|--:|--:|")
     for make in [*untuned.WORKLOADS, *images.WORKLOADS, queries.sequences, queries.report]:
+        if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
+            continue
         pairs = zip(list(measured(make, 1)), measured(make, 10))
         for name, group in grouped(pairs, lambda pair: pair[0][0]).items():
             time, memory = ([large[i] / small[i] for small, large in group] for i in (1, 3))
