@@ -133,7 +133,9 @@ class Cases(Leaves):
         has_witness = job.reducer.locate and len(axes_of(parts)) > 1 and t.case_count(job.over) is not const(1)
         if job.guards and axes_of(job.guards) <= set(job.over) and self.private_calls(job):
             has_witness = False  # looking for it would call the model on the cases that the guard leaves out
-        weight = _WITNESS_GAIN if has_witness and not job.tiled else 1
+        # An atom with every axis has a gradient for each case anyway, so then a witness saves little.
+        saves = has_witness and not any(isinstance(n, Atom) and n.axes == axes_of(parts) for n in walk([job.body]))
+        weight = _WITNESS_GAIN if saves and not job.tiled else 1
         if not self.tiles:
             self.facts.peaks.update((peak, weight) for peak in peaks)
             return self.guarded(job)
