@@ -65,10 +65,14 @@ def leading_axes(bank: Ref, count: int) -> Axes:
     return members(count), *[axis for axis in bank.axes if not is_members(axis)]
 
 
+def bank_of(value: Ref | Row) -> Ref | None:
+    return value.bank if isinstance(value, Row) else None
+
+
 def one_bank(found: Sequence[Ref | Row]) -> Ref | None:
     """The bank that holds all of these, if there is one."""
-    first = found[0]
-    return first.bank if isinstance(first, Row) and all(row[0] == first.bank for row in found) else None
+    first = bank_of(found[0])
+    return first if all(bank_of(value) == first for value in found) else None
 
 
 class Banks(Transfers):
@@ -111,7 +115,7 @@ class Banks(Transfers):
     def pooled(self, found: Sequence[Any], axes: Axes) -> tuple[Ref, list[int]]:
         """One bank that holds values from several, with `axes` after its members; and the row of each."""
         parts, places = [], {}  # type: ignore[var-annotated]
-        for bank, rows in grouped(dict.fromkeys(found), lambda row: isinstance(row, Row) and row.bank).items():
+        for bank, rows in grouped(dict.fromkeys(found), bank_of).items():
             if not bank:
                 parts.append(self.emit(stacked, 0, *[self.filled(ref, axes) for ref in rows]))
             else:
@@ -156,7 +160,7 @@ class Banks(Transfers):
     def rows_from_pool(self, nodes: Sequence[Node], kind: Any) -> Ref:
         """The same, through one pool for all that this level reads of a `kind`, which must have one dtype."""
         found = self.found(nodes)
-        newest = min((row.bank if isinstance(row, Row) else row).op.number for row in found)
+        newest = min((bank_of(row) or row).op.number for row in found)
         if one_bank(found) or newest < self.level.number:  # what the level has made may itself come from its pool
             return self.rows(nodes)
         axes, op = self.joint_axes(found), Op()

@@ -12,7 +12,7 @@ from torch import Tensor
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, grouped, walk
 from logicc.compiler.graph.tensors import Const, Unbound
-from logicc.compiler.lower.banks import Row, members
+from logicc.compiler.lower.banks import Row, bank_of, members
 from logicc.compiler.lower.branches import Branches
 from logicc.compiler.lower.indexing import LEAST_BATCH
 from logicc.compiler.lower.layout import Ref
@@ -192,7 +192,7 @@ class Lowering(Branches):
     def as_they_lie(self, nodes: Sequence[Any]) -> list[Any]:
         """In the order of their first operands' rows, so that those need no gather."""
         places = {node: self.values[node.operands[0]] for node in nodes}
-        banks = grouped(nodes, lambda node: isinstance(places[node], Row) and places[node][0])
+        banks = grouped(nodes, lambda node: bank_of(places[node]))
         return [
             n for bank, group in banks.items() for n in (sorted(group, key=lambda n: places[n][1]) if bank else group)
         ]

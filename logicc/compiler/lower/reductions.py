@@ -13,7 +13,7 @@ from torch import Tensor
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, grouped
 from logicc.compiler.graph.tensors import Axis, Fold, const
-from logicc.compiler.lower.banks import Row, member_axis, stacked, with_members
+from logicc.compiler.lower.banks import bank_of, member_axis, stacked, with_members
 from logicc.compiler.lower.indexing import Indexing
 from logicc.compiler.lower.layout import Axes, Ref
 from logicc.compiler.runtime import lookup
@@ -77,7 +77,7 @@ class Reductions(Indexing):
         """Each bank is summed where it lies."""
         found = dict(zip(operands, self.found(operands)))
         totals = []
-        for bank, nodes in grouped(operands, lambda node: isinstance(found[node], Row) and found[node].bank).items():
+        for bank, nodes in grouped(operands, lambda node: bank_of(found[node])).items():
             if not bank and len(nodes) <= _MOST_PAIRS:
                 totals.append(self.reduce(SUM, over, None, [self.paired(SUM, [found[node] for node in nodes])], ()))
             else:

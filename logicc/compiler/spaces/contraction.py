@@ -15,7 +15,7 @@ from logicc.compiler.graph.normal_forms import Gate, Quant
 from logicc.compiler.runtime.site import Site
 from logicc.errors import LimitError
 from logicc.tnorms.execution import can_peek, least
-from logicc.tnorms.numerics import TINY, capped
+from logicc.tnorms.numerics import TINY, capped, root
 from logicc.tnorms.operators import MULTIPLY, POWER_MEAN, PRODUCT, SUM
 
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
@@ -74,10 +74,10 @@ def powered(truth: Tensor, p: float) -> Tensor:
 def rooted(total: Tensor, p: float, used: int, count: int, dtype: torch.dtype) -> Tensor:
     mean = capped(total * (1 / used if count else 0))
     if p != 1 and can_peek(mean) and least(mean) > TINY:
-        mean = mean ** (1 / p)
+        mean = root(mean, p)
     elif p != 1:
         positive = mean > torch.finfo(mean.dtype).tiny
-        mean = torch.where(positive, torch.where(positive, mean, 1) ** (1 / p), mean)
+        mean = torch.where(positive, root(torch.where(positive, mean, 1), p), mean)
     return mean if p <= _FLOAT32_POWER else mean.to(dtype)
 
 
