@@ -18,6 +18,7 @@ from logicc.compiler.resolve.environment import ONE_PREDICATE
 from logicc.compiler.runtime.algebra import SIGNS
 from logicc.grounding.models import Model, Predicate
 from logicc.logic.aggregates import is_aggregate
+from logicc.logic.connectives import CONNECTIVES
 from logicc.logic.quantifiers import Binder, Counting, Quantified, free_leaves
 from logicc.logic.tree import Expr
 
@@ -45,12 +46,14 @@ class Abstraction:
     def rule(self, expr: Expr, values: Values) -> int:
         """Outermost `forall`s are at their arbitrary individuals, so a rule that holds there holds."""
         if expr.kind == "where":
-            return self.circuit.any([-self.formula(expr.children[1], values), self.rule(expr.children[0], values)])
+            return self.circuit.implication(self.formula(expr.children[1], values), self.rule(expr.children[0], values))
         if expr.kind == "and":
-            return self.circuit.all([self.rule(part, values) for part in expr.children])
+            return self.circuit.conjunction([self.rule(part, values) for part in expr.children])
         if isinstance(expr, Quantified) and expr.kind == "forall" and not self.runs_past_an_end(expr):
             cases = self.cases_of(expr, values)
-            return self.circuit.all([self.circuit.any([-kept, self.rule(expr.body, own)]) for kept, own in cases])
+            return self.circuit.conjunction(
+                [self.circuit.implication(kept, self.rule(expr.body, own)) for kept, own in cases]
+            )
         return self.formula(expr, values)
 
     def witness(self, expr: Expr) -> int | None:
@@ -58,10 +61,11 @@ class Abstraction:
         if not isinstance(expr, Quantified) or expr.kind != "exists" or self.runs_past_an_end(expr):
             return None
         cases = self.cases_of(expr, {})
-        return self.circuit.any([self.circuit.all([kept, self.formula(expr.body, own)]) for kept, own in cases])
+        return self.circuit.disjunction(
+            [self.circuit.conjunction([kept, self.formula(expr.body, own)]) for kept, own in cases]
+        )
 
     def formula(self, expr: Expr, values: Values) -> int:
-        circuit = self.circuit
         if expr.kind in ("name", "apply"):
             return self.atom(expr, values)
         if expr.kind == "compare":
@@ -72,19 +76,15 @@ class Abstraction:
             return self.quantified(expr, values)
         if isinstance(expr, Counting):
             return self.count(expr, [self.formula(operand, values) for operand in expr.operands], values)
-        first, *others = parts = [self.formula(part, values) for part in expr.children]
-        if expr.kind in ("and", "or"):
-            return (circuit.all if expr.kind == "and" else circuit.any)(parts)
-        if expr.kind in ("iff", "xor"):
-            return circuit.same(first, others[0] if expr.kind == "iff" else -others[0])
-        return circuit.any([-first, *others])
+        parts = [self.formula(part, values) for part in expr.children]
+        return CONNECTIVES[expr.kind].boolean(self.circuit, parts)
 
     def count(self, expr: Counting, members: list[int], values: Values) -> int:
         k, circuit = self.term(expr.k, values), self.circuit
         if not isinstance(k, int):
             return circuit.variable((expr.kind, k, tuple(members)))
         enough = TRUE if expr.kind == "at_most" else circuit.at_least(k, members)
-        return circuit.all([enough, TRUE if expr.kind == "at_least" else -circuit.at_least(k + 1, members)])
+        return circuit.conjunction([enough, TRUE if expr.kind == "at_least" else -circuit.at_least(k + 1, members)])
 
     def quantified(self, expr: Quantified, values: Values) -> int:
         circuit = self.circuit
@@ -93,15 +93,16 @@ class Abstraction:
             return circuit.variable(self.as_written(expr, values))
         sign = -1 if expr.kind == "forall" else 1
         members = [
-            circuit.all([kept, sign * self.formula(expr.body, own)]) for kept, own in self.cases_of(expr, values)
+            circuit.conjunction([kept, sign * self.formula(expr.body, own)])
+            for kept, own in self.cases_of(expr, values)
         ]
         if isinstance(expr, Counting):
             return self.count(expr, members, values)
-        if not is_listed and members and circuit.any(members) != FALSE:
+        if not is_listed and members and circuit.disjunction(members) != FALSE:
             # It may hold of some other individual. Equal bodies share that, unless they read a variable from outside.
             outer = tuple([value for value in values.values() if isinstance(value, Open)])
             members.append(circuit.variable(("others", tuple(members), outer)))
-        return sign * circuit.any(members)
+        return sign * circuit.disjunction(members)
 
     def runs_past_an_end(self, expr: Quantified) -> bool:
         """Whether it has an index such as t + 1, whose meaning at the end depends on the rule around it."""
@@ -257,7 +258,7 @@ class Abstraction:
         else:
             below, at_most = circuit.variable((left, "<", right)), -circuit.variable((right, "<", left))
             circuit.require([-below, at_most])
-        equal = circuit.all([at_most, -below])
+        equal = circuit.conjunction([at_most, -below])
         return {"<": below, "<=": at_most, ">": -at_most, ">=": -below, "==": equal, "!=": -equal}[sign]
 
 

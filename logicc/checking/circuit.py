@@ -23,7 +23,10 @@ class Circuit:
     def variable(self, key: Hashable) -> int:
         return self.numbers.setdefault(key, len(self.numbers) + 1)
 
-    def all(self, values: Iterable[int]) -> int:
+    def negation(self, value: int) -> int:
+        return -value
+
+    def conjunction(self, values: Iterable[int]) -> int:
         parts = frozenset(values) - {TRUE}
         if FALSE in parts or any(-part in parts for part in parts):
             return FALSE
@@ -37,18 +40,21 @@ class Circuit:
                 raise OutOfBudget
         return self.numbers[parts]
 
-    def any(self, values: Iterable[int]) -> int:
-        return -self.all([-value for value in values])
+    def disjunction(self, values: Iterable[int]) -> int:
+        return -self.conjunction([-value for value in values])
 
-    def same(self, a: int, b: int) -> int:
-        return self.all([self.any([-a, b]), self.any([a, -b])])
+    def implication(self, a: int, b: int) -> int:
+        return self.disjunction([-a, b])
+
+    def equivalence(self, a: int, b: int) -> int:
+        return self.conjunction([self.implication(a, b), self.implication(b, a)])
 
     def at_least(self, k: int, values: Sequence[int]) -> int:
         if not 0 < k <= len(values):
             return TRUE if k <= 0 else FALSE
         if 2 * k > len(values) + 1:
             return -self.at_least(len(values) - k + 1, [-value for value in values])
-        return self.any(values) if k == 1 else self.tally(k, values)[k]
+        return self.disjunction(values) if k == 1 else self.tally(k, values)[k]
 
     def tally(self, k: int, values: Sequence[int]) -> list[int]:
         """That at least 0, 1, ... of the values hold, up to k. By halves, a change to one value reaches few gates."""
@@ -56,8 +62,11 @@ class Circuit:
             return [TRUE, values[0]]
         left, right = self.tally(k, values[: len(values) // 2]), self.tally(k, values[len(values) // 2 :])
         return [
-            self.any(
-                [self.all([left[i], right[n - i]]) for i in range(max(0, n - len(right) + 1), min(n + 1, len(left)))]
+            self.disjunction(
+                [
+                    self.conjunction([left[i], right[n - i]])
+                    for i in range(max(0, n - len(right) + 1), min(n + 1, len(left)))
+                ]
             )
             for n in range(min(k, len(values)) + 1)
         ]

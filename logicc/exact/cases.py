@@ -19,6 +19,7 @@ from logicc.exact.steps import (
     Repeat,
     Steps,
 )
+from logicc.logic.connectives import CONNECTIVES
 
 ENDLESS = 2**62
 _LARGEST_COUNT = 256  # that a chain keeps
@@ -74,17 +75,11 @@ class Case:
 
 Grounder = Callable[[Case], int]
 Cases = Callable[[Case], list[tuple[int, Any]]]  # for each case: the formula of its guards, and what its body gives
-_JOINS = {"and": "and", "within": "and", "forall": "and", "or": "or", "exists": "or"}
+_JOINS = {"within": "and", "forall": "and", "exists": "or"}
 COUNTS = {"exactly": lambda k: (k, k), "at_least": lambda k: (k, ENDLESS), "at_most": lambda k: (0, k)}
 
 
 def connected(ground: Ground, kind: str, parts: list[int], k: int | None) -> int:
     if k is not None:
         return ground.count(parts, *COUNTS[kind](k))
-    if kind == "not":
-        return ground.negation(parts[0])
-    if kind == "implies":
-        return ground.junction("or", [ground.negation(parts[0]), parts[1]])
-    if kind in ("iff", "xor"):
-        return ground.equivalence(parts[0], parts[1] if kind == "iff" else ground.negation(parts[1]))
-    return ground.junction(_JOINS[kind], parts)
+    return CONNECTIVES[_JOINS.get(kind, kind)].boolean(ground, parts)

@@ -102,6 +102,12 @@ class Ground:
             return self.among(first[1], values)
         return self.add(kind, parts)
 
+    def conjunction(self, formulas: Iterable[int]) -> int:
+        return self.junction("and", formulas)
+
+    def disjunction(self, formulas: Iterable[int]) -> int:
+        return self.junction("or", formulas)
+
     def equivalence(self, a: int, b: int) -> int:
         a, b = sorted((a, b))
         return self.add("iff", (a, b)) if a > TRUE else b if a == TRUE else self.negation(b)

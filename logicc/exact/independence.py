@@ -10,6 +10,7 @@ from logicc.compiler.graph.nodes import Node, grouped
 from logicc.compiler.graph.normal_forms import Agreement, Gate, is_table
 from logicc.compiler.normal.laws import gate
 from logicc.compiler.normal.normaliser import Normaliser
+from logicc.logic.connectives import CONNECTIVES
 from logicc.tnorms.families import SProductTNorm
 from logicc.tnorms.operators import EXCLUSIVE_CASES, PRODUCT
 
@@ -28,8 +29,9 @@ class Independent(Normaliser):
         label, other = (b, a) if is_table(b) and not is_table(a) else (a, b)
         return Agreement(label, other, cases(b), cases(self.negate(b)))
 
-    def differ(self, a: Node, b: Node, not_a: Node, not_b: Node) -> Node:
-        return self.agree(a, not_b, False)
+    def joined(self, node: Connective, parts: tuple[Node, ...]) -> Node:
+        """The Boolean meanings, since the graded xor reads each operand twice."""
+        return CONNECTIVES[node.kind].boolean(self, parts) if node.kind in CONNECTIVES else super().joined(node, parts)
 
 
 def least_cases(formulas: Sequence[Node]) -> list[tuple[Node, int]] | None:

@@ -15,6 +15,7 @@ from logicc.compiler.graph.tensors import Axis, Output, Stack
 from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.runtime.algebra import OPPOSITE
 from logicc.compiler.runtime.site import Site
+from logicc.logic.connectives import FALLS, direction
 from logicc.projection import forms
 from logicc.projection.data import Datum, Grid
 from logicc.projection.forms import Form, NotLinear
@@ -82,7 +83,7 @@ def _signed_parts(node: Connective, is_true: bool) -> tuple[bool, list[tuple[Nod
         a, b = node.operands
         b = _stated(b, is_true == (node.kind == "iff"))
         return True, [(Connective("implies", pair, None), True) for pair in ((a, b), (b, a))]
-    turned = [node.kind == "not" or node.kind == "implies" and not i for i in range(len(node.operands))]
+    turned = [direction(node.kind, i) == FALLS for i in range(len(node.operands))]
     needs_all = node.kind == "not" or (node.kind in ("and", "within")) == is_true
     return needs_all, [(operand, is_true != is_turned) for operand, is_turned in zip(node.operands, turned)]
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from logicc.compiler.graph.nodes import Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Read, const
 from logicc.compiler.runtime.site import Site
+from logicc.logic.connectives import CONNECTIVES
 
 LOGITS = ("sigmoid", "softmax", "exp")
 CATEGORICAL = ("softmax", "exclusive")
@@ -47,6 +49,31 @@ class Connective(Node):
     kind: str  # a syntax tree's kind, or "within": false unless its first, crisp, operand holds
     operands: tuple[Node, ...]
     k: int | None
+
+
+class _AsFormulas:
+    """The basic operations of `logic/connectives.py`, as formulas whose operands each push one way."""
+
+    def negation(self, a: Node) -> Node:
+        return Connective("not", (a,), None)
+
+    def conjunction(self, parts: Sequence[Node]) -> Node:
+        return Connective("and", tuple(parts), None)
+
+    def disjunction(self, parts: Sequence[Node]) -> Node:
+        return Connective("or", tuple(parts), None)
+
+    def implication(self, a: Node, b: Node) -> Node:
+        return Connective("implies", (a, b), None)
+
+    def equivalence(self, a: Node, b: Node) -> Node:
+        return self.conjunction([self.implication(a, b), self.implication(b, a)])
+
+
+def written_out(kind: str, operands: Sequence[Node], is_graded: bool = True) -> Node:
+    """A connective's graded or Boolean meaning, in terms of not, and, or and implies."""
+    meanings = CONNECTIVES[kind]
+    return (meanings.graded if is_graded else meanings.boolean)(_AsFormulas(), operands)
 
 
 class Holds(Node):

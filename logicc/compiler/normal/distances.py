@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logicc.compiler.graph.formulas import Comparison, Connective, Known, Quantifier
+from logicc.compiler.graph.formulas import Comparison, Connective, Known, Quantifier, written_out
 from logicc.compiler.graph.nodes import Node, remembered
 from logicc.compiler.graph.normal_forms import Distance
 from logicc.compiler.normal.rewriting import (
@@ -18,6 +18,7 @@ from logicc.compiler.normal.rewriting import (
     with_parts,
 )
 from logicc.compiler.runtime.algebra import OPPOSITE
+from logicc.logic.connectives import CONNECTIVES
 from logicc.tnorms.operators import PROBABILISTIC_OR, Operators
 
 _DUAL = {"and": "or", "or": "and", "forall": "exists", "exists": "forall"}
@@ -46,12 +47,12 @@ class Distances:
         kind, operands = kind_of(node), parts(node)
         if kind == "not":
             return self.rewritten(operands[0], not positive)
-        if kind == "implies":
-            return self.rewritten(disjunction([negation(operands[0]), operands[1]]), positive)
         if kind in ("iff", "xor"):
             return self.rewritten(
                 expanded(connective("same" if (kind == "iff") == positive else "xor", *operands)), True
             )
+        if kind in CONNECTIVES and kind not in _DUAL:
+            return self.rewritten(written_out(kind, operands, is_graded=False), positive)
         if kind == "within":
             inner = self.rewritten(operands[1], positive)
             return with_parts(node, [operands[0], inner]) if positive else _unless(inner, negation(operands[0]))

@@ -19,9 +19,8 @@ from logicc.compiler.normal.rewriting import (
     pushed_in,
     with_parts,
 )
+from logicc.logic.connectives import RISES, direction
 from logicc.tnorms.operators import PRODUCT, Operators
-
-_NOT_LEARNABLE = ("not", "at_most", "exactly")
 
 
 class Implications:
@@ -44,7 +43,8 @@ class Implications:
             if _is_literal(a) and _is_literal(b):  # kept whole, since one of them is often a label
                 return connective("iff" if learnable else "same", a, b)
             return conjunction([self.implication(a, b, learnable), self.implication(b, a, learnable)])
-        return with_parts(node, [self.rewritten(o, learnable and kind not in _NOT_LEARNABLE) for o in operands])
+        rising = [learnable and direction(kind, position) == RISES for position in range(len(operands))]
+        return with_parts(node, map(self.rewritten, operands, rising))
 
     def implication(self, premise: Node, conclusion: Node, learnable: bool) -> Node:
         return self.spread(premise, conclusion) if learnable else disjunction([negation(premise), conclusion])

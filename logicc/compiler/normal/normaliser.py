@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.aggregates import Aggregated, Degree, TruthOf
@@ -31,6 +31,7 @@ from logicc.compiler.normal.implications import Implications
 from logicc.compiler.normal.laws import gate, over_cases
 from logicc.compiler.normal.rewriting import BOTH, COUNTS, TRUE, aggregate_of
 from logicc.compiler.runtime.site import Site
+from logicc.logic.connectives import CONNECTIVES
 from logicc.tnorms import operators as ops
 from logicc.tnorms.operators import Aggregate, Operator, Operators, Residuum
 
@@ -78,7 +79,7 @@ class Normaliser(Negation):
     def closed(self, node: Node, axes: tuple[Axis, ...]) -> Node:
         return over_cases(self.operators.forall, axes, (), node, Site.NOWHERE) if axes else node
 
-    def negated(self, node: Node) -> Node:
+    def negation(self, node: Node) -> Node:
         negation = self.operators.negation
         return self.negate(node) if negation is None else Applied(negation, (node,))
 
@@ -104,24 +105,11 @@ class Normaliser(Negation):
         return self.joined(node, tuple([self.translated(operand) for operand in node.operands]))
 
     def joined(self, node: Connective, parts: tuple[Node, ...]) -> Node:
-        operators = self.operators
+        if node.kind in CONNECTIVES:
+            return CONNECTIVES[node.kind].graded(self, parts)
         match node.kind:
-            case "not":
-                return self.negated(parts[0])
-            case "and" | "or" if len(parts) == 1:
-                return parts[0]
-            case "and":
-                return gate(operators.conjunction, parts)
-            case "or":
-                return gate(operators.disjunction, parts)
-            case "implies":
-                return self.implies(parts[0], parts[1], True)
-            case "xor":
-                return self.differ(parts[0], parts[1], self.negated(parts[0]), self.negated(parts[1]))
-            case "iff" if operators.equivalence:
-                return Applied(operators.equivalence, parts)
-            case "iff" | "same":
-                return self.agree(parts[0], parts[1], node.kind == "iff")
+            case "same":
+                return self.agree(parts[0], parts[1], False)
             case "unless":
                 return Unless(*parts)
             case "sides":
@@ -139,9 +127,18 @@ class Normaliser(Negation):
             return Agreement(*((a, b) if is_table(a) else (b, a)), general, self.negate(general))
         return general
 
-    def differ(self, a: Node, b: Node, not_a: Node, not_b: Node) -> Node:
-        conjunction = self.operators.conjunction
-        return gate(self.operators.disjunction, [gate(conjunction, [a, not_b]), gate(conjunction, [not_a, b])])
+    def conjunction(self, parts: Sequence[Node]) -> Node:
+        return parts[0] if len(parts) == 1 else gate(self.operators.conjunction, parts)
+
+    def disjunction(self, parts: Sequence[Node]) -> Node:
+        return parts[0] if len(parts) == 1 else gate(self.operators.disjunction, parts)
+
+    def implication(self, a: Node, b: Node) -> Node:
+        return self.implies(a, b, True)
+
+    def equivalence(self, a: Node, b: Node) -> Node:
+        own = self.operators.equivalence
+        return Applied(own, (a, b)) if own else self.agree(a, b, True)
 
     def implies(self, a: Node, b: Node, learnable: bool) -> Node:
         implication = self.operators.implication
@@ -160,13 +157,13 @@ class Normaliser(Negation):
             return apply(self.operators.count(k, False))  # type: ignore[arg-type]
 
         if kind != "exactly":
-            return at_least(k) if kind == "at_least" else self.negated(at_least(k + 1))
+            return at_least(k) if kind == "at_least" else self.negation(at_least(k + 1))
         if k < 0 or most is not None and k > most:
             if self.operators.count(1, True):
                 return Crisp(Known(False))
         elif most != 0 and (exact := self.operators.count(k, True)):
             return apply(exact)
-        return gate(self.operators.conjunction, [at_least(k), self.negated(at_least(k + 1))])
+        return gate(self.operators.conjunction, [at_least(k), self.negation(at_least(k + 1))])
 
     def quantified(self, node: Quantifier) -> Node:
         over, guards, body = solved(node.over, node.guards, self.translated(node.body))

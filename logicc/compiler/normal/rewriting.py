@@ -20,8 +20,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import TypeVar
 
-from logicc.compiler.graph.formulas import Classes, Connective, Known, Quantifier
+from logicc.compiler.graph.formulas import Classes, Connective, Known, Quantifier, written_out
 from logicc.compiler.graph.nodes import Node
+from logicc.logic.connectives import direction
 from logicc.tnorms.operators import MEAN_ERROR, MEAN_POWER, Aggregate, Operators
 
 COUNTS = ("at_least", "at_most", "exactly")
@@ -60,12 +61,8 @@ def with_parts(node: Node, new: Iterable[Node], **changes: object) -> Node:
 
 def goals_of_parts(node: Node, goal: int) -> list[int]:
     """For each part, whether it is to be made true, false or both."""
-    kind, count = kind_of(node), len(parts(node))
-    if kind == "implies":
-        return [-goal, goal]
-    if kind in ("iff", "same", "xor", "exactly"):
-        return [BOTH] * count
-    return [-goal if kind in ("not", "at_most") else goal] * count
+    kind = "iff" if kind_of(node) == "same" else kind_of(node)
+    return [goal * direction(kind, position) for position in range(len(parts(node)))]
 
 
 def connective(kind: str, *operands: Node) -> Node:
@@ -95,11 +92,9 @@ def flattened(node: Node, kind: str) -> list[Node]:
 def expanded(node: Node) -> Node:
     """An iff as both implications, or a xor as its two alternatives."""
     a, b = parts(node)
-    if kind_of(node) == "xor":
-        return disjunction([conjunction([a, negation(b)]), conjunction([negation(a), b])])
     if kind_of(node) == "same":
         return conjunction([disjunction([negation(a), b]), disjunction([negation(b), a])])
-    return conjunction([connective("implies", a, b), connective("implies", b, a)])
+    return written_out(kind_of(node), (a, b))
 
 
 def aggregate_of(node: Quantifier, operators: Operators) -> Aggregate:

@@ -8,7 +8,7 @@ by ordinary formulas: a guard for the cases with nothing left to ask, and `withi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 from logicc.compiler.graph.formulas import (
     Atom,
@@ -23,9 +23,11 @@ from logicc.compiler.graph.formulas import (
     subformulas,
     true_unless,
     within,
+    written_out,
 )
 from logicc.compiler.graph.nodes import Node, remembered, substitute
 from logicc.compiler.graph.tensors import SHORT, Axis, const
+from logicc.logic.connectives import CONNECTIVES, EITHER_WAY, FALLS, direction
 
 # For each variable in scope, outermost first: the value that it wants the formula at hand to take.
 Wishes = tuple[tuple[Axis, bool], ...]
@@ -70,19 +72,13 @@ class Ends:
         """Iff, xor and `exactly` in terms of connectives whose operands each push one way."""
         if isinstance(node, Connective | Quantifier) and node.kind == "exactly":
             return Connective("and", tuple([node.changed(kind=kind) for kind in ("at_least", "at_most")]), None)
-        if not isinstance(node, Connective) or node.kind not in ("iff", "xor"):
-            return node
-        a, b = node.operands
-        if node.kind == "iff":
-            return Connective("and", (Connective("implies", (a, b), None), Connective("implies", (b, a), None)), None)
-        sides = Connective("and", (a, _not(b)), None), Connective("and", (_not(a), b), None)
-        return Connective("or", sides, None)
+        return written_out(node.kind, node.operands) if _pushes_both_ways(node) else node
 
     @remembered
     def rewritten(self, node: Node, wishes: Wishes, assured: Assured) -> Node:
         if not self.deciders(node):
             return node
-        if isinstance(node, Connective) and node.kind in ("iff", "xor") and all(map(_is_literal, node.operands)):
+        if _pushes_both_ways(node) and all(map(_is_literal, node.operands)):
             sides = [self.rewritten(operand, wishes, assured) for operand in node.operands]
             if all(map(_is_literal, sides)):  # guards keep both inside, so the form that was written can stay
                 return node.changed(operands=tuple(sides))
@@ -96,7 +92,7 @@ class Ends:
             return self.quantified(node, wishes, assured)
         assert isinstance(node, Connective)
         operands = [
-            self.rewritten(operand, _turned(wishes) if _opposes(node, position) else wishes, assured)
+            self.rewritten(operand, _turned(wishes) if direction(node.kind, position) == FALLS else wishes, assured)
             for position, operand in enumerate(node.operands)
         ]
         return Connective(node.kind, tuple(operands), node.k)
@@ -154,7 +150,7 @@ class Ends:
         assert isinstance(node, Connective)
         parts = [
             self.may_be(not value, operand, _turned(wishes), assured)
-            if _opposes(node, position)
+            if direction(node.kind, position) == FALLS
             else self.may_be(value, operand, wishes, assured)
             for position, operand in enumerate(node.operands)
         ]
@@ -233,8 +229,8 @@ def _is_literal(node: Node) -> bool:
     return isinstance(node, Atom | Comparison | Classes)
 
 
-def _opposes(node: Connective, position: int) -> bool:
-    return node.kind in ("not", "at_most") or node.kind == "implies" and position == 0
+def _pushes_both_ways(node: Node) -> TypeGuard[Connective]:
+    return isinstance(node, Connective) and node.kind in CONNECTIVES and EITHER_WAY in CONNECTIVES[node.kind].directions
 
 
 def _turned(wishes: Wishes) -> Wishes:

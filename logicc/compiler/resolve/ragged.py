@@ -45,7 +45,7 @@ def entry_by_entry(scope: Scope, terms: tuple[Expr, ...]) -> tuple[list[Expr], l
     if not any(column.lengths for column in scope.environment.columns.values()):
         return [], []
     count = max([open_axes(scope, operand) for term in terms for operand in entrywise_operands(scope, term)], default=0)
-    variables = [Name.assemble(f"<entry {scope.depth} {position}>") for position in range(count)]
+    variables: list[Expr] = [Name.assemble(f"<entry {scope.depth} {position}>") for position in range(count)]
     return variables, [at_entry(scope, term, variables) for term in terms] if count else []
 
 

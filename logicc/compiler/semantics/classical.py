@@ -20,15 +20,29 @@ from logicc.compiler.semantics import scans
 from logicc.compiler.semantics.atoms import Atoms, top_class
 from logicc.compiler.semantics.cases import Walk, Walker
 from logicc.compiler.semantics.terms import components_of, has_floats, rounding_in
+from logicc.logic.connectives import CONNECTIVES
 
 COMPARE: dict[str, Callable[[Value, Value], Node]] = {
     "==": b.equal, "!=": b.differs, "<": b.less, "<=": b.at_most,
     ">": lambda x, y: b.less(y, x), ">=": lambda x, y: b.at_most(y, x),
 }  # fmt: skip
 _COUNTS = {"exactly": "==", "at_least": ">=", "at_most": "<="}
-_BINARY: dict[str, Callable[[Node, Node], Node]] = {
-    "implies": lambda x, y: b.either(b.invert(x), y), "iff": b.equal, "xor": b.differs,
-}  # fmt: skip
+
+
+class _OnBooleans:
+    """The basic operations of `logic/connectives.py`, in IR."""
+
+    def negation(self, a: Node) -> Node:
+        return b.invert(a)
+
+    def conjunction(self, parts: Sequence[Node]) -> Node:
+        return b.pairwise(b.both, parts)
+
+    def disjunction(self, parts: Sequence[Node]) -> Node:
+        return b.pairwise(b.either, parts)
+
+    def equivalence(self, x: Node, y: Node) -> Node:
+        return b.equal(x, y)
 
 
 class Classical:
@@ -50,14 +64,12 @@ class Classical:
                 return self.holds(Connective("and", _at_top_classes(node), None), mask)
             case Quantifier(kind, over, guards, body):
                 cases = [self.walker.quantified(*solved(over, guards, body), mask, node.site)]
-            case Connective("not", (operand,)):
-                return b.invert(self.holds(operand, mask))
             case Connective("within", (test, operand)):
                 inside = self.holds(test, mask)
                 return b.both(inside, self.holds(operand, b.narrowed(mask, inside)))
-            case Connective(kind, operands) if kind in _BINARY:
-                return _BINARY[kind](*[self.holds(operand, mask) for operand in operands])
-            case Connective(kind, operands):
+            case Connective(kind, operands) if kind in CONNECTIVES and kind not in ("and", "or"):
+                return CONNECTIVES[kind].boolean(_OnBooleans(), [self.holds(operand, mask) for operand in operands])
+            case Connective(kind, operands):  # any number of operands, of which those of one shape become a loop
                 cases = self.walker.operands(operands, None, mask)
         assert isinstance(node, Connective | Quantifier)
         if node.k is not None:
