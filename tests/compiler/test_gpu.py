@@ -194,6 +194,16 @@ def test_a_bad_index_raises_and_leaves_the_card_usable(driver):
             listed(Y=logits(3, 7))
 
 
+@pytest.mark.parametrize("bad", ["P", "Q"])
+def test_a_bad_value_in_any_kernel_of_a_call_raises(driver, bad):
+    loss = lc.logic_to_loss(["exists i: P(i)", "forall i: Q(i)"])  # a ranking reads P first
+    values = {name: torch.rand(2, 50) for name in "PQ"}
+    loss(**values)
+    values[bad][1, 7] = -0.25
+    with pytest.raises(lc.LogicError, match=f"{bad}.*-0.25"):
+        loss(**values)
+
+
 @pytest.mark.parametrize("where", ["cpu", "card", "torch", "compiled"])
 def test_without_validation_a_bad_value_gives_nan(request, limits, where):
     if where == "card":
@@ -231,12 +241,12 @@ def test_validate_takes_a_boolean():
 @pytest.mark.parametrize(
     ("name", "options", "launches", "waits"),
     [
-        *[(name, {}, 4, 0) for name in ("clauses", "tags", "triples", "pairs", "count", "listed")],
-        ("best cases", {}, 6, 0),
+        *[(name, {}, 3, 0) for name in ("clauses", "tags", "triples", "pairs", "count", "listed")],
+        ("best cases", {}, 4, 0),
         ("listed", {"mode": "semantic"}, 10, 0),
         ("tags", {"mode": "semantic"}, 30, 0),
-        ("labels", {}, 4, 1),
-        ("labels", {"validate": False}, 10, 0),
+        ("labels", {}, 3, 1),
+        ("labels", {"validate": False}, 7, 0),
     ],
 )
 def test_launches_and_waits(driver, name, options, launches, waits):
@@ -258,6 +268,9 @@ def test_work_goes_to_the_current_stream_from_any_thread(driver):
     thread.join()
     assert {work.stream for work in driver.work} == {2**40 + 8}
     assert {work.thread for work in driver.work} == {threading.get_ident(), thread.ident}
+    driver.stream += 8  # its kernels may run beside the first stream's, so they count their blocks elsewhere
+    loss(**values)
+    assert len(driver.allocated) == 2
     torch.testing.assert_close(values["Y"].grad, step(loss, values)[1][0])
 
 
@@ -266,6 +279,7 @@ def test_a_graph_replays_with_new_values(driver):
     with driver.capturing() as graph:
         result = loss(**values)
         (gradient,) = torch.autograd.grad(result, values["Y"], arriving)
+    assert not driver.allocated  # a graph may be replayed on any stream
     for _ in range(2):
         values["Y"].data.normal_()
         graph.replay()

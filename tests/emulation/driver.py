@@ -80,7 +80,7 @@ class Driver:
         self.stream, self.graph, self.unordered_additions = 0, None, 0
         self.runs = True  # False only counts, for sizes that would take too long
         self.names = {number: ctypes.create_string_buffer(name.encode()) for name, number in ERRORS.items()}
-        self.callbacks = []
+        self.callbacks, self.allocated = [], []
 
     def __getattr__(self, name):
         """As from a library: an address, of whose arguments the caller knows nothing yet."""
@@ -144,6 +144,10 @@ class Driver:
         require(device == 100, "INVALID_VALUE")
         context[0] = CONTEXT
 
+    @exported(POINTER(c_void_p))
+    def _cuCtxGetCurrent(self, context):
+        context[0] = self.contexts[-1] if self.contexts else None
+
     @exported(c_void_p)
     def _cuCtxPushCurrent_v2(self, context):
         require(context == CONTEXT, "INVALID_CONTEXT")
@@ -175,6 +179,14 @@ class Driver:
     def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, blocks, function, threads, shared_bytes):
         self.in_context()
         blocks[0] = self.blocks_each if shared_bytes <= 48 * 1024 else 0
+
+    @exported(POINTER(c_uint64), c_size_t)
+    def _cuMemAlloc_v2(self, start, size):
+        self.in_context()
+        self.possibly_unsafe()
+        self.allocated.append(np.full(size, 0xFF, np.uint8))
+        start[0] = self.allocated[-1].ctypes.data
+        self.ranges[start[0]] = start[0] + size
 
     @exported(c_uint64, c_uint, c_size_t, c_void_p)
     def _cuMemsetD32Async(self, start, value, count, stream):

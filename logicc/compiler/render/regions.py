@@ -123,7 +123,11 @@ class Runner:
         launches = self.launches.get(known := tuple(key), self)
         if launches is self:
             launches = self.prepared(known, values)
-        if type(launches) is not _Launches or (outcome := launches.forward.run(values[: len(self.tensors)])) is None:
+        if type(launches) is not _Launches:
+            return None
+        if (
+            outcome := launches.forward.run(values[: len(self.tensors)], None, checks.last_flag if checks else None)
+        ) is None:
             return None
         if outcome.has_failed is not None and checks is not None:
             checks.flag(outcome.has_failed, lambda again: self.through_torch(again, values))

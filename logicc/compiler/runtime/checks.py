@@ -47,9 +47,11 @@ class Checks:
     def __init__(self, immediate: bool, validates: bool = True) -> None:
         self.immediate, self.validates = immediate and validates, validates
         self.pending: list[_Check | _Flag] = []
+        self.last_flag: Tensor | None = None  # each kernel takes it over, so it stands for all of them
 
     def flag(self, has_failed: Tensor, repeat: Callable[[Checks], object]) -> None:
         self.pending.append(_Flag(has_failed, repeat))
+        self.last_flag = has_failed
 
     def require(
         self, holds: Tensor, values: Tensor, describe: Callable[..., str], details: tuple[Any, ...], site: Site
@@ -94,7 +96,7 @@ class Checks:
 
 
 def _any_fails(checks: list[_Check | _Flag]) -> Tensor:
-    failures = [check.has_failed for check in checks if isinstance(check, _Flag)]
+    failures = [check.has_failed for check in checks if isinstance(check, _Flag)][-1:]
     tests = [check.holds.all() for check in checks if isinstance(check, _Check)]
     return reduce(torch.logical_or, failures + ([~torch.stack(tests).all()] if tests else []))
 

@@ -74,7 +74,9 @@ class CpuLaunch(Launch):
         trained = [facts.values[node] for node, form in facts.forms.items() if form.trained]
         self.gradients = [gradient_maker(tensor, _CPU) for tensor in trained]
 
-    def run(self, tensors: Sequence[Tensor], arriving: Tensor | None = None) -> Outcome | None:
+    def run(
+        self, tensors: Sequence[Tensor], arriving: Tensor | None = None, flag: Tensor | None = None
+    ) -> Outcome | None:
         kernel, second, scratch = self.kernel, None, None
         if self.count:
             result = torch.full((*self.shape, self.count), -1, device=_CPU)

@@ -17,12 +17,14 @@ PROTOTYPES: dict[str, Sequence[Any]] = {
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
     "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxGetCurrent": [POINTER(c_void_p)],
     "cuCtxPushCurrent_v2": [c_void_p],
     "cuCtxPopCurrent_v2": [POINTER(c_void_p)],
     "cuThreadExchangeStreamCaptureMode": [POINTER(c_int)],
     "cuModuleLoadData": [POINTER(c_void_p), c_char_p],
     "cuModuleGetFunction": [POINTER(c_void_p), c_void_p, c_char_p],
     "cuOccupancyMaxActiveBlocksPerMultiprocessor": [POINTER(c_int), c_void_p, c_int, c_size_t],
+    "cuMemAlloc_v2": [POINTER(c_uint64), c_size_t],
     "cuMemsetD32Async": [c_uint64, c_uint, c_size_t, c_void_p],
     "cuLaunchKernel": [*_LAUNCH, c_void_p],
     "cuLaunchCooperativeKernel": _LAUNCH,
@@ -63,6 +65,7 @@ class Card:
         self.multiprocessors: int = self.attribute("MULTIPROCESSOR_COUNT")
         self.context = self.asked(c_void_p, "cuDevicePrimaryCtxRetain", self.device)
         self.loaded: dict[str, int] = {}  # never unloaded, since a CUDA graph may still hold them
+        self.kept_zeros: dict[tuple[int, int], int] = {}
 
     def call(self, name: str, *arguments: Any) -> None:
         if error := self.functions[name](*arguments):
@@ -112,10 +115,30 @@ class Card:
             raise Refused("a block of this kernel does not fit on a multiprocessor")
         return each * self.multiprocessors
 
+    def clear(self, start: int, words: int, stream: int) -> None:
+        with self:
+            self.call("cuMemsetD32Async", start, 0, words, stream)
+
+    def zeros(self, words: int, stream: int) -> int:
+        """Memory for the kernels of one stream, which run in turn. It is cleared once, and each must leave it fit.
+
+        It is not torch's, whose pool for CUDA graphs allows nothing to outlive a warm-up call.
+        """
+        if (words, stream) not in self.kept_zeros:
+            with self.outside_capture():  # another thread may be capturing
+                start = self.asked(c_uint64, "cuMemAlloc_v2", 4 * words)
+            self.clear(start, words, stream)
+            self.kept_zeros[words, stream] = start
+        return self.kept_zeros[words, stream]
+
     def launch(
         self, function: int, shape: tuple[int, int, int], together: bool, stream: int, numbers: bytes, pointers: bytes
     ) -> None:
         """`shape` has the blocks, the threads of each and its shared bytes. If they wait, they must run `together`."""
+        if self.asked(c_void_p, "cuCtxGetCurrent") != self.context:
+            with self:
+                self.launch(function, shape, together, stream, numbers, pointers)
+            return
         blocks, threads, shared_bytes = shape
         arguments = function, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, _Parameters(numbers, pointers)
         if together:

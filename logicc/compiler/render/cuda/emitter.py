@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import AddTo, Buffer, Check, Filled, Offer, Reduce, Region, Slopes, Store
 from logicc.compiler.render.cuda.places import MOST_SLOTS, CudaPlaces
 from logicc.compiler.render.cuda.teams import FACTOR, FAILED, SPARE, Team
 from logicc.compiler.render.cuda.writer import CudaWriter
-from logicc.compiler.render.llvm import operations
+from logicc.compiler.render.llvm import arguments, operations
 from logicc.compiler.render.llvm.emitter import Emitter, Scope
-from logicc.compiler.render.llvm.writer import INT, Value
+from logicc.compiler.render.llvm.writer import BOOL, INT, Value
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import memory_of
@@ -29,20 +30,36 @@ class CudaEmitter(Emitter):
     places: CudaPlaces
 
     def __init__(
-        self, region: Region, steps: Sequence[Step], facts: Facts, sizes: Sizes, is_deterministic: bool
+        self, region: Region, steps: Sequence[Step], facts: Facts, sizes: Sizes, is_deterministic: bool, reports: bool
     ) -> None:
+        """`reports` is false where an earlier kernel has made the same checks."""
         super().__init__(CudaPlaces(region, steps, facts))
         self.sizes, self.is_deterministic, self.teams = sizes, is_deterministic, self.places.teams
         w, places, control = self.w, self.places, self.teams.control
         self.outcome = self.teams.at(control, "i8", FACTOR)
         w.lines.append(f"%spare = getelementptr i8, ptr {control}, i64 {SPARE}")
+        checks = [node for node in nodes_in(steps) if isinstance(node, Check) and reports]
+        self.tests = [check.holds for check in checks if not b.is_number(check.holds, True)]
+        self.pointers = arguments.FIRST_TENSOR + len(facts.forms) + len(places.gradients) + 1
         with self.once(Scope(steps)):
             w.lines.append(f"store double 1.0, ptr {self.outcome}")
+            if self.tests:
+                self.take_over_flag(self.arguments.pointer(self.pointers - 1))
         for node, place in places.gradients.items():
             places.clear(self.arguments.pointer(place), widened(facts.forms[node].dtype), places.gradient_entries(node))
         self.is_clearing = bool(places.gradients)  # some threads may not have finished that
+        if self.tests:  # no thread may raise the flag before it has been set up
+            self.barrier()
         self.run(steps, Scope(steps))
         w.lines.append("ret void")
+
+    def take_over_flag(self, earlier: str) -> None:
+        """The last pointer is null, or the flag of the call's kernel before this one. The host then reads only one."""
+        w = self.w
+        state = [w.constant(0, "i8")]
+        with w.only_if(Value(w.pure(f"icmp ne ptr {earlier}, null"), BOOL), state):
+            state[0] = Value(w.run(f"load i8, ptr {earlier}"), "i8")
+        w.lines.append(f"store i8 {state[0].text}, ptr {self.teams.at(self.teams.control, 'i8', FAILED)}")
 
     def barrier(self) -> None:
         team = self.teams.stack[-1]
@@ -74,8 +91,9 @@ class CudaEmitter(Emitter):
         return nullcontext() if size == 1 else self.w.only_if(self.w.compare("eq", self.teams.member(size), 0))
 
     def fail_if(self, node: Check, fails: Value) -> None:
-        with self.w.only_if(fails):
-            self.w.lines.append(f"store volatile i8 1, ptr {self.teams.at(self.teams.control, 'i8', FAILED)}")
+        if self.tests:
+            with self.w.only_if(fails):
+                self.w.lines.append(f"store volatile i8 1, ptr {self.teams.at(self.teams.control, 'i8', FAILED)}")
 
     def effect(self, node: Store | Offer, scope: Scope) -> None:
         assert isinstance(node, Store)

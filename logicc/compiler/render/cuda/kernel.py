@@ -12,28 +12,30 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Check, Filled, Ranking, Region, nodes_under
+from logicc.compiler.ir.nodes import Filled, Ranking, Region, nodes_under
 from logicc.compiler.render.cuda.driver import Card, Refused
 from logicc.compiler.render.cuda.emitter import CudaEmitter
 from logicc.compiler.render.cuda.places import SLOT_BYTES
 from logicc.compiler.render.cuda.scaling import scaling_ptx
-from logicc.compiler.render.cuda.teams import COUNTERS, FAILED
+from logicc.compiler.render.cuda.teams import CONTROL_BYTES, FAILED
 from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome, Target
 from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.runtime import execution
-from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
+from logicc.compiler.schedule.blocks import Nest, Step
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.kernel import Job
 from logicc.compiler.schedule.rounds import in_rounds
-from logicc.compiler.schedule.teams import BLOCK, GRID, HOST_TIME, SHARED_BYTES, Planner, scratch_budget
+from logicc.compiler.schedule.teams import BLOCK, GRID, HOST_TIME, SHARED_BYTES, USUAL_BLOCKS, Planner, scratch_budget
 from logicc.compiler.schedule.types import widened
 from logicc.torch_internals import current_stream
 
 _WORTH_COMPILING = 1.5  # times the best schedule's cost, from which other sizes get a kernel of their own
 _WORSE_THAN_TORCH = 50  # the same, from which keeping the order of additions is left to torch
 _ENTRIES_PER_THREAD = 8  # of a gradient, to clear or scale
+_SMALL_SCRATCH = 2**14  # bytes, up to which it follows the control bytes, and is kept with them until the backward pass
+_USUAL_COUNTERS = 2**12
+_OF_EACH_THREAD = 2  # CU_STREAM_PER_THREAD: one handle for many streams
 
 
 def warn_of(device: torch.device, refusal: Refused) -> None:
@@ -52,14 +54,17 @@ class CudaKernel(Kernel):
         self.steps, self.sizes = Planner(facts, target.card.multiprocessors, self.is_deterministic).best_for(
             region, job
         )
-        emitter = CudaEmitter(region, self.steps, facts, self.sizes, self.is_deterministic)
+        emitter = CudaEmitter(region, self.steps, facts, self.sizes, self.is_deterministic, job is not Job.GRADIENT)
         super().__init__(region, job, facts, self.steps, emitter)
         places, self.counters = emitter.places, len(emitter.teams.counters)
         self.threads, self.shared_bytes, self.scratch_bytes = places.threads, places.shared_bytes, places.scratch_bytes
         self.writer = emitter.w if emitter.w.is_complete else None  # until its text is loaded
         self.function = self.scaling = 0
-        checks = [node for node in nodes_in(self.steps) if isinstance(node, Check) and job is not Job.GRADIENT]
-        self.tests = [check.holds for check in checks if not b.is_number(check.holds, True)]
+        self.tests, self.pointers = emitter.tests, emitter.pointers
+        self.pack = struct.Struct(f"{self.pointers}Q").pack
+        # A grid that leaves the card half empty loses nothing by more registers.
+        is_small = max([0, *self.wanted_threads(self.steps, facts)]) <= target.card.multiprocessors * BLOCK * 2
+        self.blocks_each = 2 if is_small else USUAL_BLOCKS
         self.verdicts: dict[tuple[int, ...], tuple[bool, bool]] = {}
 
     def verdict(self, facts: Facts) -> tuple[bool, bool]:
@@ -85,8 +90,7 @@ class CudaKernel(Kernel):
             if self.job is Job.BOTH and self.dtype.is_floating_point:
                 gradients = [widened(form.dtype) for form in self.forms.values() if form.trained]
                 self.scaling = card.function(scaling_ptx(self.dtype, *gradients))
-            pointers = arguments.FIRST_TENSOR + len(self.forms) + len(self.trained)
-            self.function = card.function(writer.ptx(len(self.formats) + 1, pointers))
+            self.function = card.function(writer.ptx(len(self.formats) + 1, self.pointers, self.blocks_each))
 
     def wanted_threads(self, steps: Sequence[Step], facts: Facts) -> Iterator[int]:
         for nest in [step for step in steps if isinstance(step, Nest)]:
@@ -131,14 +135,17 @@ class CudaLaunch(Launch):
         self.numbers = arguments.packed(kernel.formulas, kernel.formats, facts, 1)[0]
         self.shape = tuple([facts.number(axis.size) for axis in kernel.region.dims])
         self.grid, self.scratch = (blocks, BLOCK, shared_bytes), facts.number(kernel.scratch_bytes)
+        self.control_bytes = CONTROL_BYTES + self.scratch * (self.scratch <= _SMALL_SCRATCH)
         self.waits = blocks > 1 and kernel.counters > 0
         self.may_fail, self.is_checked_once = bool(kernel.tests), all(map(_reads_no_input, kernel.tests))
-        self.control_words = COUNTERS // 4 + kernel.counters * blocks
+        self.counters = max(_USUAL_COUNTERS, 1 << (kernel.counters * blocks).bit_length())
         self.entries = struct.pack(f"{len(entries)}q", *entries)
         self.scaling_grid = min(for_gradients, 8 * self.card.multiprocessors), BLOCK, 0
         self.function = kernel.function
 
-    def run(self, tensors: Sequence[Tensor], arriving: Tensor | None = None) -> Outcome | None:
+    def run(
+        self, tensors: Sequence[Tensor], arriving: Tensor | None = None, flag: Tensor | None = None
+    ) -> Outcome | None:
         """Torch gives memory that is freed here only to later work on the same stream, so it need not be held."""
         kernel, device, card = self.kernel, self.device, self.card
         if not self.function:
@@ -147,16 +154,23 @@ class CudaLaunch(Launch):
             result = torch.empty(self.shape, dtype=kernel.dtype, device=device)
         else:
             result = arriving.to(kernel.real).contiguous()
-        control = torch.empty(4 * self.control_words, dtype=torch.bool, device=device)
-        scratch = torch.empty(self.scratch, dtype=torch.uint8, device=device) if self.scratch else control
+        control = torch.empty(self.control_bytes, dtype=torch.bool, device=device)
+        large = torch.empty(self.scratch, dtype=torch.uint8, device=device) if self.scratch > _SMALL_SCRATCH else None
         gradients = [make() for make in self.gradient_makers]
-        pointers = kernel.pack(*map(Tensor.data_ptr, (scratch, result, control, control, *tensors, *gradients)))
-        stream = current_stream(device)
+        start, counters, stream = control.data_ptr(), 0, current_stream(device)
         try:
-            with card:
-                if self.waits or self.may_fail:
-                    card.call("cuMemsetD32Async", control.data_ptr(), 0, self.control_words, stream)
-                card.launch(self.function, self.grid, self.waits, stream, self.numbers, pointers)
+            if self.waits and (stream == _OF_EACH_THREAD or execution.is_capturing(control)):
+                own = torch.empty(self.counters, dtype=torch.int32, device=device)  # a graph is replayed on any stream
+                card.clear(counters := own.data_ptr(), self.counters, stream)
+            elif self.waits:
+                counters = card.zeros(self.counters, stream)
+            scratch = start + CONTROL_BYTES if large is None else large.data_ptr()
+            earlier = (
+                0 if flag is None or self.is_checked_once and not execution.is_capturing(flag) else flag.data_ptr()
+            )
+            given = map(Tensor.data_ptr, (*tensors, *gradients))
+            pointers = kernel.pack(scratch, result.data_ptr(), counters, start, *given, earlier)
+            card.launch(self.function, self.grid, self.waits, stream, self.numbers, pointers)
         except Refused as refusal:
             self.function = 0
             warn_of(device, refusal)
@@ -170,8 +184,7 @@ class CudaLaunch(Launch):
     def scale(self, gradients: Sequence[Tensor], factor: Tensor, arriving: Tensor) -> None:
         pointers = struct.pack(f"{2 + len(gradients)}Q", *map(Tensor.data_ptr, (factor, arriving, *gradients)))
         stream = current_stream(self.device)
-        with self.card:
-            self.card.launch(self.kernel.scaling, self.scaling_grid, False, stream, self.entries, pointers)
+        self.card.launch(self.kernel.scaling, self.scaling_grid, False, stream, self.entries, pointers)
 
 
 class Cuda(Target):

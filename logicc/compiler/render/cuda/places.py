@@ -45,7 +45,7 @@ class CudaPlaces(Places):
         self.threads = t.Context("threads")  # of the grid, which each launch adds to its facts
         facts = replace(facts, values={**facts.values, self.threads: BLOCK})
         super().__init__(Arguments(CudaWriter()), region, steps, facts)
-        self.teams = Teams(self.w, self.arguments.pointer(arguments.TARGETS_OWN))
+        self.teams = Teams(self.w, *map(self.arguments.pointer, (arguments.TARGETS_OWN, arguments.SECOND)))
         self.shared = self.w.pure("addrspacecast ptr addrspace(3) @shared to ptr")
         self.shared_bytes: Node = const(SLOT_BYTES)
         self.scratch_bytes: Node = const(0)

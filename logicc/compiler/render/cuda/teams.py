@@ -10,8 +10,8 @@ from logicc.compiler.render.llvm.writer import INT, SHORT, Value
 from logicc.compiler.schedule.blocks import Nest
 from logicc.compiler.schedule.teams import BLOCK, GRID, WARP
 
-# A kernel's control bytes: whether a check failed, the gradients' factor, a harmless place, and the barriers' counters.
-FAILED, FACTOR, SPARE, COUNTERS = 0, 8, 16, 32
+# A kernel's control bytes: whether a check failed, the gradients' factor, and a harmless place.
+FAILED, FACTOR, SPARE, CONTROL_BYTES = 0, 8, 16, 32
 _TOP_BIT = -(2**31)
 
 Join = Callable[[Sequence[Value], Sequence[Value]], list[Value]]
@@ -28,8 +28,8 @@ class Team:
 class Teams:
     """All members of a team compute the same values, and so take the same branches."""
 
-    def __init__(self, w: CudaWriter, control: str) -> None:
-        self.w, self.control = w, control
+    def __init__(self, w: CudaWriter, control: str, first_counter: str = "null") -> None:
+        self.w, self.control, self.first_counter = w, control, first_counter
         self.stack = [Team(GRID)]
         self.in_block, self.block, self.blocks = [w.register(name) for name in ("tid", "ctaid", "nctaid")]
         self.thread = w.binary("add", w.binary("mul", self.block, BLOCK), self.in_block)
@@ -80,12 +80,15 @@ class Teams:
             self.barrier(BLOCK)
 
     def wait_for_blocks(self, size: int) -> None:
-        """The blocks' shares add up to the counter's top bit, which flips when the last one arrives."""
+        """The blocks' shares add up to the counter's top bit, which flips when the last one arrives.
+
+        Its other bits are then 0 again, so the next barrier and the next kernel can use it as it is.
+        """
         w, first = self.w, self.first_block(size)
         count = self.blocks if size == GRID else w.constant(size // BLOCK, SHORT)
         row = w.binary("mul", self.blocks, self.counters.setdefault(size, len(self.counters)))
         with w.only_if(w.binary("and", w.compare("eq", self.in_block, 0), w.compare("lt", 1, count))):
-            counter = Value(self.at(self.at(self.control, "i8", COUNTERS), SHORT, w.binary("add", row, first)), "ptr")
+            counter = Value(self.at(self.first_counter, SHORT, w.binary("add", row, first)), "ptr")
             share = w.select(w.compare("eq", self.block, first), w.binary("sub", _TOP_BIT + 1, count), 1)
             before = w.assembly("atom.release.gpu.add.u32 $0, [$1], $2", SHORT, "=r,l,r", counter, share)
             with w.repeat([]) as tests:

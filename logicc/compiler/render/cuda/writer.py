@@ -91,12 +91,12 @@ class CudaWriter(Writer):
         is_negative = self.binary("and", self.compare("lt", a, 0.0), self.compare("lt", -math.inf, a))
         return self.select(is_whole, signed, self.select(is_negative, math.nan, result))
 
-    def ptx(self, numbers: int, pointers: int) -> str:
-        """Of a kernel that takes two arrays of those lengths."""
+    def ptx(self, numbers: int, pointers: int, blocks: int = USUAL_BLOCKS) -> str:
+        """Of a kernel that takes two arrays of those lengths, and of which `blocks` fit on a multiprocessor."""
         arrays = {"numbers": numbers, "pointers": pointers}
         parameters = ", ".join([f"ptr byval([{length} x i64]) align 8 %{name}" for name, length in arrays.items()])
         shared = "@shared = external addrspace(3) global [0 x i8], align 16"
         text = "\n".join([shared, *sorted(self.declarations), self.function("kernel", parameters, "ptx_kernel void")])
         # Left to itself, the driver would take so many registers that only one block fits on a multiprocessor.
-        ptx = machine.ptx(text).replace("\n)\n", f"\n)\n.maxntid {BLOCK}, 1, 1\n.minnctapersm {USUAL_BLOCKS}\n", 1)
+        ptx = machine.ptx(text).replace("\n)\n", f"\n)\n.maxntid {BLOCK}, 1, 1\n.minnctapersm {blocks}\n", 1)
         return ptx if 8 * (numbers + pointers) <= _USUAL_PARAMETERS else ptx.replace(".version 7.0", ".version 8.1")

@@ -102,8 +102,13 @@ class Launch(ABC):
     kernel: Kernel
 
     @abstractmethod
-    def run(self, tensors: Sequence[Tensor], arriving: Tensor | None = None) -> Outcome | None:
-        """None leaves the call to torch, which also finds the case that fails a check, and words the error."""
+    def run(
+        self, tensors: Sequence[Tensor], arriving: Tensor | None = None, flag: Tensor | None = None
+    ) -> Outcome | None:
+        """None leaves the call to torch, which also finds the case that fails a check, and words the error.
+
+        `flag` is an earlier outcome's `has_failed`, which this one's takes over.
+        """
 
     @abstractmethod
     def scale(self, gradients: Sequence[Tensor], factor: Any, arriving: Tensor) -> None:
