@@ -243,8 +243,9 @@ class Driver:
 
         def spoiled(make, *arguments, **options):
             tensor = make(*arguments, **options)
-            if self.runs and tensor.is_cpu and tensor.numel():
-                ctypes.memset(data_ptr(tensor), 0xFF, tensor.untyped_storage().nbytes())
+            # Where no kernel runs, none clears its flag, and the results must be fit to index and to compute with.
+            if tensor.is_cpu and tensor.numel():
+                ctypes.memset(data_ptr(tensor), 0xFF * self.runs, tensor.untyped_storage().nbytes())
             return tensor
 
         def target_for(device):

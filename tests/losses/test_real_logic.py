@@ -240,6 +240,17 @@ def test_contraction_agrees_with_broadcasting(text, falsity, spread, p):
     assert "matrix product" in loss.explain(R=logits)
 
 
+@pytest.mark.parametrize("p", [2, 30])
+def test_contraction_keeps_its_gradient_where_the_rule_nearly_holds(p):
+    logits = (torch.randn(7, 7) - 5).requires_grad_()
+    got = logic_to_loss(TRANSITIVE, {"R": Predicate(activation="sigmoid")}, mode="ltn", forall=lc.PMeanError(p))(
+        R=logits
+    )
+    truths = logits.double().sigmoid()
+    expected = ((truths[:, :, None] * truths * (1 - truths[:, None])) ** p).mean() ** (1 / p)
+    close(torch.autograd.grad(got, logits), torch.autograd.grad(expected, logits))
+
+
 class LargestTensor(TorchDispatchMode):
     entries = 0
 

@@ -14,7 +14,12 @@ from logicc.errors import LimitError
 
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
 _FLOAT32_POWER, _FLOAT64_POWER = 4, 40
+_LEAST_SUM = 1e-307  # under this, the root's gradient would overflow
 Subscripts = tuple[tuple[int, ...], ...]  # the axes of each operand, and then of the result
+
+
+def is_high(p: float) -> bool:
+    return p > _FLOAT32_POWER
 
 
 def is_precise(p: float) -> bool:
@@ -35,19 +40,25 @@ def refuse_too_many(count: int, site: Site) -> None:
 
 
 def power_in_place(p: float) -> float:
-    return p if p <= _FLOAT32_POWER else 1.0
+    return 1.0 if is_high(p) else p
 
 
 def powered(truth: Tensor, p: float) -> Tensor:
     """What `power_in_place` has left to do."""
-    return truth if p <= _FLOAT32_POWER else truth.double() ** p
+    return truth.double() ** p if is_high(p) else truth
 
 
 def _product(subscripts: Subscripts, a: Tensor, c: Tensor) -> Tensor:
-    dtype = torch.promote_types(a.dtype, c.dtype)
-    if subscripts[0] == subscripts[1]:  # einsum would make this a batch of products of single rows
-        return torch.einsum(a * c, subscripts[0], subscripts[2])
-    return torch.einsum(a.to(dtype), subscripts[0], c.to(dtype), subscripts[1], subscripts[2])
+    dtype, (first, second, result) = torch.promote_types(a.dtype, c.dtype), subscripts
+    a, c = a.to(dtype), c.to(dtype)
+    if len(first) == len(second) == len(result) == 2 and set(first) ^ set(second) == set(result):
+        if result[0] not in first:
+            a, c, first, second = c, a, second, first
+        # Unlike einsum, this gives each gradient its operand's strides, so that nothing has to be copied.
+        return (a if first[0] == result[0] else a.t()) @ (c if second[1] == result[1] else c.t())
+    if first == second:  # einsum would make this a batch of products of single rows
+        return torch.einsum(a * c, first, result)
+    return torch.einsum(a, first, c, second, result)
 
 
 def summed(subscripts: Subscripts, *operands: Tensor) -> Tensor:
@@ -60,10 +71,9 @@ def share(used: int, count: int) -> float:
     return 1 / used if count else 0.0
 
 
-def least_mean(p: float) -> float:
-    """Under this, the root's gradient would overflow."""
-    return 1e-37 if p <= _FLOAT32_POWER else 1e-307
-
-
-def in_precision(mean: Tensor, p: float, dtype: torch.dtype) -> Tensor:
-    return mean if p <= _FLOAT32_POWER else mean.to(dtype)
+def in_precision(sums: Tensor, p: float, dtype: torch.dtype) -> Tensor:
+    """Sums of high powers fit only in float64, and their roots fit in any float."""
+    if not is_high(p):
+        return sums
+    is_positive = sums > _LEAST_SUM
+    return torch.where(is_positive, torch.where(is_positive, sums, 1) ** (1 / p), sums).to(dtype)

@@ -11,13 +11,15 @@ from logicc.compiler.graph.nodes import Node, axes_of, substitute
 from logicc.compiler.graph.normal_forms import Gate, Quant
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
-from logicc.compiler.ir.nodes import Axes, Fold, Op, Region
-from logicc.compiler.runtime import contraction
+from logicc.compiler.ir.nodes import Axes, Fold, Load, Op, Region, Table, nodes_under
+from logicc.compiler.runtime import contraction, kernels
 from logicc.compiler.semantics import scaled, scans
 from logicc.compiler.semantics.cases import Walk
 from logicc.tnorms.operators import PRODUCT, Basic
 
 View = Callable[[Node, Guard], Node]
+Steps = list[tuple[list[int], frozenset[t.Axis]]]  # the factors that each multiplies, and the axes that it leaves
+_LEAST_MEAN = 1e-37  # under this, the root's gradient would overflow
 _SHIFT = 1e-17  # added to each truth, so that the root has a gradient where all are 0. float32 holds its square
 
 
@@ -83,7 +85,7 @@ class Means:
         return b.select(is_empty, 0.0, b.sub(root, b.detach(b.select(b.less(root, 2 * _SHIFT), root, 0.0))))
 
 
-def _elimination(factors: Sequence[frozenset[t.Axis]], over: Axes) -> list[tuple[list[int], frozenset[t.Axis]]]:
+def _elimination(factors: Sequence[frozenset[t.Axis]], over: Axes) -> Steps:
     """Sums out one axis at a time, always the one that leaves the fewest. Each step adds a factor to the list."""
     tensors, waiting, steps = list(factors), list(range(len(factors))), []
 
@@ -114,41 +116,82 @@ def factors_of(node: Quant) -> tuple[Node, ...] | None:
     return body.operands if all(len(axes) <= widest for _, axes in steps) else None
 
 
+def _steps(truths: Sequence[Node], tables: Sequence[Region], over: Axes) -> Steps:
+    """Where it costs no more, a table is multiplied by itself first, so that only one has to be made."""
+    axes = [truth.axes for truth in truths]
+    alike = sorted(over, key=lambda axis: len({table for table, own in zip(tables, axes) if axis in own}))
+    found = [_elimination(axes, order) for order in (tuple(alike), over)]
+    return min(found, key=lambda steps: max(len(left) for _, left in steps))
+
+
+def _as_read(axis: t.Axis, power: Node) -> t.Axis:
+    """An axis that walks several dimensions, which must be as long, takes the length of the one that it walks here."""
+    if isinstance(axis.size, t.Size) and axis.size.function is kernels.agreed:
+        for load in nodes_under([power]):
+            if isinstance(load, Load) and axis in load.indices:
+                source, dim = load.source, load.indices.index(axis)
+                size = b.table_shape(source)[dim] if isinstance(source, Table) else t.size_of(source, dim)
+                if size in axis.size.operands:
+                    return t.Axis(size, axis.tag, axis.rank)
+    return axis
+
+
+def _table(power: Node, over: Axes) -> Region:
+    """R(x, y) and R(y, z) give the same one."""
+    axes = t.in_order(power.axes)
+    dims = t.canonical([_as_read(axis, power) if axis in over else axis for axis in axes])
+    return Region(dims, substitute(power, dict(zip(axes, dims))))
+
+
 def contracted(node: Quant, truths: Sequence[Node]) -> Node:
     """The p-mean of the product of `truths`. A step that sums over an axis of two tables is a matrix product."""
     p = t.size(float, node.p)
     in_place = t.size(contraction.power_in_place, p)  # the rest of a high power is taken in float64
     factors = [b.apply(Op.POWER, b.real(truth), in_place) for truth in truths]
-    steps = _elimination([truth.axes for truth in truths], node.over)
+    tables = [_table(factor, node.over) for factor in factors]
     numbers = {axis: number for number, axis in enumerate(t.in_order(axes_of(truths)))}
+    tensors: dict[int, Node] = {i: t.whole(contraction.powered, table, p) for i, table in enumerate(tables)}
 
-    def whole(position: int) -> tuple[tuple[int, ...], Node]:
-        axes = t.in_order(factors[position].axes)
-        if position < len(truths):
-            dims = t.canonical(axes)  # so that R(x, y) and R(y, z) are one tensor
-            tensor = t.whole(contraction.powered, Region(dims, substitute(factors[position], dict(zip(axes, dims)))), p)
-        else:
-            tensor = tensors.get(position) or Region(axes, factors[position])
-        return tuple([numbers[axis] for axis in axes]), tensor
+    def whole(position: int) -> Node:
+        return tensors.get(position) or Region(t.in_order(factors[position].axes), factors[position])
 
     def in_loops(position: int) -> Node:
         return b.apply(Op.POWER, b.real(truths[position]), p) if position < len(truths) else factors[position]
 
-    tensors: dict[int, Node] = {}
-    for users, axes in steps:
+    def subscripts(axes: frozenset[t.Axis]) -> tuple[int, ...]:
+        return tuple([numbers[axis] for axis in t.in_order(axes)])
+
+    for users, axes in _steps(truths, tables, node.over):
         every = axes_of(factors[i] for i in users)
         if any(i >= len(truths) for i in users) and any(factors[i].axes == every for i in users):
-            product = b.pairwise(b.mul, [in_loops(i) for i in users])
-            factors.append(b.reduce(Fold.SUM, t.in_order(every - axes), None, product) if every - axes else product)
-            continue
-        subscripts, operands = zip(*map(whole, users))
-        result = tuple([numbers[axis] for axis in t.in_order(axes)])
-        tensors[len(factors)] = t.whole(contraction.summed, (*subscripts, result), *operands)
-        factors.append(b.load(tensors[len(factors)], t.in_order(axes)))
+            last, over = users, t.in_order(every - axes)
+            factors.append(_over(Fold.SUM, over, None, b.pairwise(b.mul, [in_loops(i) for i in users])))
+        else:
+            last, over = [len(factors)], ()
+            letters = tuple([subscripts(own) for own in (*[factors[i].axes for i in users], axes)])
+            tensors[len(factors)] = t.whole(contraction.summed, letters, *map(whole, users))
+            factors.append(b.load(tensors[len(factors)], t.in_order(axes)))
+    sums = [
+        b.load(t.whole(contraction.in_precision, whole(i), p, t.Context("dtype")), t.in_order(factors[i].axes))
+        for i in last
+        if i >= len(truths)
+    ]
     used, count = t.case_count(axis for axis in node.over if axis in numbers), t.case_count(node.over)
-    mean = b.mul(factors[-1], t.size(contraction.share, used, count))
-    is_positive = b.less(t.size(contraction.least_mean, p), mean)
-    root = b.apply(Op.POWER, b.select(is_positive, mean, 1.0), t.size(operator.truediv, 1.0, p))
-    free = t.in_order(mean.axes)
-    rooted = Region(free, scaled.capped(scaled.plain(b.select(is_positive, root, mean))).mantissa)
-    return b.load(t.whole(contraction.in_precision, rooted, p, t.Context("dtype")), free)
+    truth = b.pairwise(b.mul, [b.real(truths[i]) for i in last if i < len(truths)] or [t.const(1.0)])
+    return _rooted(truth, b.pairwise(b.mul, sums), over, t.size(contraction.share, used, count), p)
+
+
+def _over(fold: Fold, axes: Axes, guard: Guard, body: Node) -> Node:
+    return b.reduce(fold, axes, guard, body) if axes else body
+
+
+def _rooted(truth: Node, sums: Node, over: Axes, share: Node, p: Node) -> Node:
+    """The last step is part of the region around it. With a high power, `sums` has the roots of the sums."""
+    is_high = t.flag(contraction.is_high, p)
+    largest = _over(Fold.MAX, over, is_high, b.detach(b.mul(truth, sums)))
+    top = b.select(is_high, b.not_below(b.detach(largest), _SHIFT), 1.0)
+    powers = b.apply(Op.POWER, b.mul(truth, b.select(is_high, b.mul(sums, b.div(1.0, top)), 1.0)), p)
+    mean = b.mul(_over(Fold.SUM, over, None, b.mul(powers, b.select(is_high, 1.0, sums))), share)
+    is_positive = b.less(_LEAST_MEAN, mean)
+    root = b.mul(b.apply(Op.POWER, b.select(is_positive, mean, 1.0), t.size(operator.truediv, 1.0, p)), top)
+    return scaled.capped(scaled.plain(b.select(is_positive, root, mean))).mantissa
