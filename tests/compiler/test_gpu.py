@@ -100,6 +100,15 @@ def test_circuits_and_chains(driver, any_teams, limits):
     torch.testing.assert_close(decoded, loss.decode(**values))
 
 
+@pytest.mark.parametrize("text", ["at_most 3 i where M(i): Y(i)", "~(exactly 19 i: Y(i) | Y(i + 1))"])
+def test_a_long_count_goes_in_chunks(driver, text):
+    truths = torch.rand(2, 75) ** 6
+    truths[:, ::7], truths[0, 3] = 0, 1
+    assert_as_in_torch(driver, lc.logic_to_loss(text), {"Y": truths.requires_grad_(), "M": torch.rand(2, 75) < 0.8})
+    with pytest.raises(lc.LogicError, match="79 is outside"):
+        lc.logic_to_loss("at_most 3 i in range(80): Y(i)")(Y=truths)
+
+
 @pytest.mark.parametrize("name", ["product", "godel", "lukasiewicz", "ltn"])
 def test_random_formulas_in_random_teams(driver, any_teams, name):
     seeds = against_reference.shifted(against_reference.SEEDS[::8], 1000 * len(name))

@@ -119,8 +119,8 @@ class Planner:
         self.choices = [*[1 << power for power in range(WARP.bit_length())], *blocks, GRID]
         self.splits = cache(lambda nest: splits(nest, is_deterministic))
         self.levels: dict[Nest, _Level] = {}
-        self.best: dict[tuple[Nest, int, _Lanes], Choice] = {}
-        self.bodies: dict[tuple[Nest, int, _Lanes], Choice] = {}
+        self.best: dict[tuple[Nest, int, _Lanes, int], Choice] = {}
+        self.bodies: dict[tuple[Nest, int, _Lanes, int], Choice] = {}
 
     def best_for(self, region: Region, job: Job) -> tuple[list[Step], Sizes]:
         """Neighbouring threads take an inner loop's cases, so it may pay to order the loops by their strides alone."""
@@ -133,7 +133,7 @@ class Planner:
         return steps, sizes
 
     def planned(self, steps: Sequence[Step]) -> Choice:
-        return self.of_level(self.level(steps), GRID, ())
+        return self.of_level(self.level(steps), GRID, (), SHARED_BYTES)
 
     def length(self, nest: Nest) -> int:
         """A loop that ends at a bound of its own, as `j < count[u]` makes it, is mostly far shorter than it may be."""
@@ -170,31 +170,35 @@ class Planner:
             [step for step in steps if isinstance(step, Nest)],
         )
 
-    def of_level(self, level: _Level, team: int, lanes: _Lanes) -> Choice:
+    def of_level(self, level: _Level, team: int, lanes: _Lanes, room: int) -> Choice:
+        """`room` is the shared memory that the buffers of this level and of those around it leave."""
         cost = level.instructions + min(level.barriers, len(level.nests)) * _barrier(team)
         cost += sum([count * access.cost(lanes) for access, count in level.accesses.items()])
         sizes: dict[Nest, int] = {}
         for nest in level.nests:
-            if (nest, team, lanes) not in self.best:
+            if (nest, team, lanes, room) not in self.best:
                 parts = [self.given[nest]] if self.given else [part for part in self.choices if part <= team]
-                found = [self.of_split(nest, team, part, lanes) for part in parts]
-                self.best[nest, team, lanes] = min(found, key=lambda choice: choice.cost)
-            cost += self.best[nest, team, lanes].cost
-            sizes.update(self.best[nest, team, lanes].sizes)
+                found = [self.of_split(nest, team, part, lanes, room) for part in parts]
+                self.best[nest, team, lanes, room] = min(found, key=lambda choice: choice.cost)
+            cost += self.best[nest, team, lanes, room].cost
+            sizes.update(self.best[nest, team, lanes, room].sizes)
         return Choice(cost, sizes)
 
-    def of_split(self, nest: Nest, team: int, part: int, lanes: _Lanes) -> Choice:
+    def of_split(self, nest: Nest, team: int, part: int, lanes: _Lanes, room: int) -> Choice:
         length, is_split = self.length(nest), self.splits(nest)
         parts = min(min(team, self.threads) // min(part, self.threads), length) if is_split else 1
         if (in_warp := min(parts, WARP // part)) > 1:
             lanes = (*lanes, (nest.axis, in_warp))
         if nest not in self.levels:
             self.levels[nest] = self.level(nest.steps)
-        if (nest, part, lanes) not in self.bodies:
-            self.bodies[nest, part, lanes] = self.of_level(self.levels[nest], part, lanes)
-        (case, sizes), own_bytes = self.bodies[nest, part, lanes], self.levels[nest].buffer_bytes
+        own_bytes = self.levels[nest].buffer_bytes
+        is_shared = part <= BLOCK and own_bytes * (BLOCK // part) <= room
+        left = room - own_bytes * (BLOCK // part) * is_shared
+        if (nest, part, lanes, left) not in self.bodies:
+            self.bodies[nest, part, lanes, left] = self.of_level(self.levels[nest], part, lanes, left)
+        case, sizes = self.bodies[nest, part, lanes, left]
         case += _LOOP + _barrier(part) * (not is_split or own_bytes > 0)
-        if own_bytes and (part > BLOCK or own_bytes * (BLOCK // part) > SHARED_BYTES):
+        if own_bytes and not is_shared:
             copies = parts * max(self.threads // team, 1)
             case *= _OUTSIDE_SHARED_MEMORY * max(1, own_bytes * copies / self.budget)
         case *= _RARE if _is_branch(nest.axis) else 1

@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cache, partial
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import Node
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Value
 from logicc.compiler.ir.nodes import Fold, Foreign, Part, Piece, Table
@@ -16,6 +15,12 @@ from logicc.compiler.semantics import scaled
 from logicc.compiler.semantics.cases import Walk, unravelled
 from logicc.compiler.semantics.scaled import Scaled
 from logicc.tnorms.operators import Chance
+
+
+class Tally(Table):
+    """Row i has the chance of each count among the first i cases. Only the last row is read."""
+
+    may_vanish: bool
 
 
 def highest(count: Chance) -> int:
@@ -60,7 +65,6 @@ def of_cases(count: Chance, cases: Walk, holds: Scaled, fails: Scaled) -> Scaled
 
 
 def _recurrence(count: Chance, cases: Walk, holds: Scaled, fails: Scaled) -> Scaled:
-    """Row i of the table has the chance of each count among the first i cases."""
     step, is_wide = cases.over[0], holds.exponent is not None
     if len(cases.over) > 1:
         step = b.new_axis(t.case_count(cases.over), "step")
@@ -75,7 +79,7 @@ def _recurrence(count: Chance, cases: Walk, holds: Scaled, fails: Scaled) -> Sca
         Piece((b.one(), j), scaled.fields_of(first), False),
         Piece((step, j), scaled.fields_of(scaled.normalised(after)), True),
     )
-    table: Node = Table(pieces, 1, own)
+    table = Tally(pieces, 1, own, like.may_vanish)
     if not count.negated:
         return scaled.loaded(table, (step.size, count.k), like)
     other = b.new_axis(j.size, "count")

@@ -110,6 +110,14 @@ class CudaEmitter(Emitter):
         with w.only_if(counts):
             w.run(f'atomicrmw fadd ptr {place.pointer}, {value.type} {value.text} syncscope("device") monotonic')
 
+    def nest(self, nest: Nest, outer: Scope) -> None:
+        """Once the whole block has left a loop, later buffers may take the shared memory of that loop's."""
+        before = self.places.shared_bytes
+        super().nest(nest, outer)
+        if self.teams.size >= BLOCK and self.places.shared_bytes is not before:
+            self.teams.barrier(BLOCK)
+            self.places.shared_bytes = before
+
     def share(self, nest: Nest, size: Value, outer: Scope) -> tuple[Value, Value, Value | int]:
         w, teams, team = self.w, self.teams, Team(self.sizes[nest], nest, splits(nest, self.is_deterministic))
         part, parts = teams.part(teams.size, team.size), teams.parts(teams.size, team.size)

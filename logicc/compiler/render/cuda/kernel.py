@@ -28,6 +28,7 @@ from logicc.compiler.schedule.kernel import Job
 from logicc.compiler.schedule.rounds import in_rounds
 from logicc.compiler.schedule.teams import BLOCK, GRID, HOST_TIME, SHARED_BYTES, USUAL_BLOCKS, Planner, scratch_budget
 from logicc.compiler.schedule.types import widened
+from logicc.compiler.semantics.chunks import in_chunks
 from logicc.torch_internals import current_stream
 
 _WORTH_COMPILING = 1.5  # times the best schedule's cost, from which other sizes get a kernel of their own
@@ -50,6 +51,7 @@ def _reads_no_input(test: Node) -> bool:
 class CudaKernel(Kernel):
     def __init__(self, target: Cuda, region: Region, job: Job, facts: Facts) -> None:
         region = in_rounds(region, facts) if isinstance(region, Ranking) else region
+        region = in_chunks(region, facts)
         self.target, self.is_deterministic = target, bool(facts.setting)
         self.steps, self.sizes = Planner(facts, target.card.multiprocessors, self.is_deterministic).best_for(
             region, job
@@ -57,7 +59,11 @@ class CudaKernel(Kernel):
         emitter = CudaEmitter(region, self.steps, facts, self.sizes, self.is_deterministic, job is not Job.GRADIENT)
         super().__init__(region, job, facts, self.steps, emitter)
         places, self.counters = emitter.places, len(emitter.teams.counters)
-        self.threads, self.shared_bytes, self.scratch_bytes = places.threads, places.shared_bytes, places.scratch_bytes
+        self.threads, self.shared_bytes, self.scratch_bytes = (
+            places.threads,
+            places.most_shared_bytes,
+            places.scratch_bytes,
+        )
         self.writer = emitter.w if emitter.w.is_complete else None  # until its text is loaded
         self.function = self.scaling = 0
         self.tests, self.pointers = emitter.tests, emitter.pointers

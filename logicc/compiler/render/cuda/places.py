@@ -48,6 +48,7 @@ class CudaPlaces(Places):
         self.teams = Teams(self.w, *map(self.arguments.pointer, (arguments.TARGETS_OWN, arguments.SECOND)))
         self.shared = self.w.pure("addrspacecast ptr addrspace(3) @shared to ptr")
         self.shared_bytes: Node = const(SLOT_BYTES)
+        self.most_shared_bytes = self.shared_bytes
         self.scratch_bytes: Node = const(0)
         self.of_one_thread: set[str] = set()  # the pointers of the buffers that need no atomic additions
 
@@ -81,7 +82,7 @@ class CudaPlaces(Places):
         end = t.size(_after, self.shared_bytes, t.size(_entries, entries, copies), dtype.itemsize)
         if size <= BLOCK and self.facts.number(end) <= SLOT_BYTES + SHARED_BYTES:
             start, copy = teams.at(self.shared, "i8", self.number(self.shared_bytes)), teams.part(BLOCK, size)
-            self.shared_bytes = end
+            self.shared_bytes, self.most_shared_bytes = end, t.size(max, self.most_shared_bytes, end)
         else:
             copy, copies = self.among_working_teams()
             start = self.in_scratch(t.size(_entries, entries, copies), dtype.itemsize)
