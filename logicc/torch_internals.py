@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["BatchNorm", "tree_leaves", "tree_map_only"]
@@ -99,6 +99,49 @@ def constant_in_graphs(function: _Function) -> _Function:
 def outside_the_graph(function: Callable[..., Any], /, *positional: Any, **keywords: Any) -> Any:
     """Makes torch.compile break its graph, and run the function as it is."""
     return function(*positional, **keywords)
+
+
+def trace_again() -> None:
+    """Inside a function that is `constant_in_graphs`, makes torch.compile start over. Elsewhere it does nothing."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    if tracer and getattr(tracer.tls, "current_tx", None):
+        tracer.tls.current_tx.speculation_log.clear()  # the next attempt takes another path
+        raise torch._dynamo.exc.RestartAnalysis
+
+
+def example_size(size: int) -> int:
+    """The number that a size has in this call. Unlike `int`, it does not fix that size in a graph."""
+    return torch.fx.experimental.symbolic_shapes.optimization_hint(size) if torch.compiler.is_compiling() else size
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A context in which compiled modules run as they were written."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+class OperationWatcher(TorchDispatchMode):
+    """A context that hands each of torch's basic operations to `operation`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import it
+
+    def __torch_dispatch__(self, function: Any, types: Any, positional: Any = (), keywords: Any = None) -> Any:
+        if torch.is_inference_mode_enabled():  # where `linear` and the like arrive whole
+            with self:
+                if (result := function.decompose(*positional, **keywords or {})) is not NotImplemented:
+                    return result
+        return self.operation(function, positional, keywords or {})
+
+    def operation(self, function: Any, positional: Any, keywords: Any) -> Any:
+        raise NotImplementedError
+
+
+def arguments_by_name(function: Any, positional: Any, keywords: Any) -> dict[str, Any]:
+    """Of a basic operation, with its defaults."""
+    arguments = function._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in arguments}
+    return defaults | dict(zip(defaults, positional)) | keywords
 
 
 def is_data_parallel(module: nn.Module) -> bool:

@@ -28,11 +28,10 @@ from logicc.compiler.resolve.scope import LengthMismatch
 from logicc.compiler.resolve.subsumption import share_tables
 from logicc.compiler.runtime import columns
 from logicc.compiler.runtime.collectives import is_distributed
-from logicc.compiler.runtime.counts import CeilingRaised
 from logicc.compiler.runtime.signature import Inputs, Mode
 from logicc.compiler.schedule.shards import local_calls
 from logicc.compiler.semantics.meanings import Meanings
-from logicc.compiler.tracing import Cache
+from logicc.compiler.tracing import Cache, PlanOutdated
 from logicc.grounding.models import Model
 from logicc.tnorms.operators import Operators
 
@@ -76,7 +75,9 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
             goals.append(Goal(definition, environment, rules, definition.backend.operators(), conditions, weights))
         roots = share_tables(_formulas(goals), usage)
         wants_every_row = any(getattr(request[0], "wants_every_row", False) for request, _, _ in parts)
-        roots = with_guarded_inputs(roots, [len(r.rows) for goal in goals for r in goal.rules], usage, wants_every_row)
+        by_runner = {runners[model.identity()]: model for _, own in members[::-1] for model in [*own.values()][::-1]}
+        row_guards = [len(rule.rows) for goal in goals for rule in goal.rules]
+        roots = with_guarded_inputs(roots, row_guards, usage, by_runner, wants_every_row)
         is_sharded = any(definition.sharded for definition, _ in members) and is_distributed()
         rewritten, joins, checks = iter(local_calls(roots) if is_sharded else roots), Joins(usage), list[Node]()
         # Sorting reads values, which in a compiled graph only an operator can, and a model runs outside it.
@@ -153,8 +154,8 @@ def run(cache: Cache, owner: Any, key: Any, inputs: Inputs) -> Any:
     """`owner._build(key)` makes the plan if it is not in the cache."""
     try:
         return cache.get(owner, key, inputs.compiling).run(inputs.values)[-1]
-    except CeilingRaised:
-        cache.values = {}
+    except PlanOutdated:
+        cache.clear()
         return run(cache, owner, key, inputs)
     except LengthMismatch as mismatch:
         raise mismatch.worded(inputs.values) from None

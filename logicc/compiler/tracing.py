@@ -5,12 +5,15 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from types import MethodType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from logicc.torch_internals import TRACES_LOSSES, constant_in_graphs, outside_the_graph, untraced
+
+_Result = TypeVar("_Result")
 
 
 def entry_of_its_own(module: torch.nn.Module) -> Callable[..., Any]:
@@ -31,6 +34,17 @@ def concrete(sizes: Any) -> Any:
     return tuple([concrete(size) for size in sizes]) if isinstance(sizes, tuple) else operator.index(sizes)
 
 
+class PlanOutdated(Exception):
+    """A run has found something that its plan did not allow for, and that a new plan will."""
+
+
+def until_planned_right(run: Callable[[], _Result]) -> _Result:
+    """For a `run` that builds its own plan."""
+    while True:
+        with suppress(PlanOutdated):
+            return run()
+
+
 class Cache:
     """What `owner._build(key)` gave for the latest keys. Copies and pickles of it are empty."""
 
@@ -41,6 +55,9 @@ class Cache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.capacity,)
+
+    def clear(self) -> None:
+        self.values, self.attributes = {}, {}
 
     def get(self, owner: Any, key: Any, compiling: bool) -> Any:
         if compiling:
@@ -59,7 +76,7 @@ class Cache:
 def _attribute_for(cache: Cache, owner: Any, key: Any) -> str:
     """torch.compile reads a dict once, but each attribute when it meets it. These are never dropped."""
     if key not in cache.attributes:
-        name = f"traced_{len(cache.attributes)}"
+        name = f"traced_{len(vars(cache))}"
         setattr(cache, name, cache.get(owner, key, False))
         cache.attributes[key] = name
     return cache.attributes[key]

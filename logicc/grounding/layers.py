@@ -146,7 +146,7 @@ def _scores_of_a_whole_call(model: nn.Module, value: Tensor) -> Tensor:
     last = way[-1]
     if torch.compiler.is_compiling():
         result = model(value)
-    elif not any(_hides_hooks(part) for part in way):
+    elif not any(hides_operations(part) for part in way):
         with last.register_forward_hook(lambda _, inputs, output: seen.update({get_ident(): inputs[0]})):
             result = model(value)
     elif any(internals.has_output_hooks(part) or type(part).__name__ == internals.CHECKPOINTED for part in way):
@@ -168,7 +168,7 @@ def _scores_of_a_whole_call(model: nn.Module, value: Tensor) -> Tensor:
     )
 
 
-def _hides_hooks(module: nn.Module) -> bool:
+def hides_operations(module: nn.Module) -> bool:
     """A compiled graph ignores a hook that comes and goes, and replicas run in threads of their own."""
     return type(module).__name__ in (internals.COMPILED, internals.REPLICATED) or internals.is_compiled_in_place(module)
 

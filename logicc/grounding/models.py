@@ -49,6 +49,8 @@ class Model(nn.Module):
     classes: tuple[Any, ...] | None = None
     dim: int | None = None  # the class axis, where one was named
     is_row_by_row = False  # a probe has shown it
+    mixes_rows = reads_nan = False  # the `Habits` that it has shown under a guard
+    watched: frozenset[int] = frozenset()  # the states in which it has shown no others
 
     def __init__(self, model: Any = None, func: Any = None, inputs: int | None = None, output: Any = None) -> None:
         super().__init__()
@@ -97,9 +99,9 @@ class Model(nn.Module):
         """Looked up at each use, since the last layer may be swapped."""
         return layers.own_activation(self._callable())
 
-    def ending(self) -> str | int | None:
+    def ending(self) -> tuple[str | int | None, bool, bool]:
         """The part of `form` that can change between calls."""
-        return layers.ending(self._callable())
+        return layers.ending(self._callable()), self.mixes_rows, self.reads_nan
 
     def identity(self) -> tuple[int, int]:
         """Equal for predicates that share a callable. Each `net.method` is a new object."""

@@ -95,7 +95,7 @@ class Storage(SavedOnce):
             open_cycles(self, model)
 
 
-def endings(storage: Storage) -> tuple[str | int | None, ...]:
+def endings(storage: Storage) -> tuple[object, ...]:
     return tuple([model.ending() for model in storage._modules.values()])  # type: ignore[union-attr,operator]
 
 

@@ -13,7 +13,7 @@ from logicc.compiler.definition import Definition, trainable
 from logicc.compiler.planner import Member, Request
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.signature import Inputs, holds_tensors
-from logicc.compiler.tracing import entry_of_its_own
+from logicc.compiler.tracing import entry_of_its_own, until_planned_right
 from logicc.data.reader import Reader
 from logicc.grounding.storage import Storage, endings, refuse_lost_tables
 from logicc.logic.kinds import Binding
@@ -150,7 +150,7 @@ class Rules(Planned):
         """Print the plan, and return that text. With bindings, it runs once and shows the sizes too."""
         inputs = Inputs()
         part = self._part(inputs, self._explained, positional, bindings)
-        return explain(self, inputs.key(part), inputs, bool(positional or bindings))
+        return until_planned_right(lambda: explain(self, inputs.key(part), inputs, bool(positional or bindings)))
 
     def extra_repr(self) -> str:
         rules = self._definition.rules

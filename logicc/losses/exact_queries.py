@@ -13,6 +13,7 @@ from torch import Tensor
 from logicc.compiler import planner
 from logicc.compiler.planner import build_plan
 from logicc.compiler.runtime.signature import Inputs
+from logicc.compiler.tracing import until_planned_right
 from logicc.errors import LogicError
 from logicc.exact import assignments, probability, queries
 from logicc.exact.joint import Purpose
@@ -148,5 +149,6 @@ class ExactQueries(Rules):
         self._require_exact("count_models")
         inputs = Inputs()  # the plan takes the missing bindings on trust, for as long as it does not need them
         part = self._part(inputs, (probability.model_count,), positional, bindings)
-        count = build_plan(self._members(), inputs.key(part), lenient=True).run(inputs.values)[-1]
+        key = inputs.key(part)
+        count = until_planned_right(lambda: build_plan(self._members(), key, lenient=True).run(inputs.values)[-1])
         return count << self._definition.unused_propositions

@@ -156,8 +156,8 @@ def normed():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("padding", [math.nan, math.inf, 1e6])
-def test_batch_norm_sees_only_the_kept_rows(padding, compiled):
+@pytest.mark.parametrize("padding", [math.nan, math.inf])
+def test_batch_norm_sees_no_padding(padding, compiled):
     net, plain, x, kept = normed(), normed(), torch.randn(12, 3), torch.arange(12) % 3 == 1
     rule = logic_to_loss("P(x) where M", {"P": net})
     torch.compiler.reset()

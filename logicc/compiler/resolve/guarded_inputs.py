@@ -3,11 +3,15 @@
 In `forall t where M(t): P(x[t])`, the call of P on all of x gets `M(t)` as one more leaf. In
 `forall t where M(t): P(x, t)` it gets `exists t: M(t)` for its rows, and M for the positions within each.
 Where in doubt, a row counts as read: a guard is then dropped from the condition, which only widens it.
+
+A model that mixes its rows, as a graph network does, reads them all. So its mask, and those of the calls that make its
+inputs, keep each row that holds no NaN as well.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -34,6 +38,8 @@ from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.calls import guarded_layout
 from logicc.compiler.runtime.overwriting import Guarded, length_along
 from logicc.compiler.runtime.site import Site
+from logicc.grounding.few_rows import gathering_norms
+from logicc.grounding.models import Model
 
 Nodes = tuple[Node, ...]
 
@@ -46,7 +52,9 @@ class _Use(NamedTuple):
     steps: Nodes  # the indices within a row that a guard restricts
 
 
-def with_guarded_inputs(roots: Nodes, row_guards: Sequence[int], usage: Usage, keeps_finite_rows: bool) -> Nodes:
+def with_guarded_inputs(
+    roots: Nodes, row_guards: Sequence[int], usage: Usage, models: Mapping[Node, Model], wants_every_row: bool
+) -> Nodes:
     """`roots` has each rule's formula and then the guards on its rows, which `row_guards` counts."""
     if not usage.guards_a_call:
         return roots
@@ -54,7 +62,20 @@ def with_guarded_inputs(roots: Nodes, row_guards: Sequence[int], usage: Usage, k
     for count in row_guards:
         formula = next(remaining)
         uses.visit_guarded(tuple(islice(remaining, count)), formula, (), ())
-    return _Rewriter(uses.found, usage, keeps_finite_rows).rewritten(roots)
+    owners = {call: models[call.model] for call in _calls_under(roots)}
+    mixing = [call for call, own in owners.items() if (own.mixes_rows or gathering_norms(own)) and not _combines(call)]
+    context = set(owners) if wants_every_row else _calls_under(mixing)
+    reading_nan = _calls_under([call for call, own in owners.items() if own.reads_nan])
+    return _Rewriter(uses.found, usage, context, reading_nan).rewritten(roots)
+
+
+def _calls_under(nodes: Sequence[Node]) -> set[Call]:
+    return {node for node in walk(nodes) if isinstance(node, Call)}
+
+
+def _combines(call: Call) -> bool:
+    """Whether its rows are combinations, as in `R(x, y)`, and not the rows that its inputs came with."""
+    return any(leaf.axes and len(leaf.axes) < len(call.dims) for leaf in call.leaves)
 
 
 class _Uses:
@@ -117,9 +138,13 @@ class _Uses:
 
 
 class _Rewriter(Rewriter):
-    def __init__(self, uses: dict[Node, dict[_Use, None]], usage: Usage, keeps_finite_rows: bool) -> None:
+    def __init__(
+        self, uses: dict[Node, dict[_Use, None]], usage: Usage, context: set[Call], reading_nan: set[Call]
+    ) -> None:
         super().__init__()
-        self.uses, self.usage, self.keeps_finite_rows = uses, usage, keeps_finite_rows
+        self.uses, self.usage = uses, usage
+        self.context = context  # the calls whose left-out rows may matter
+        self.reading_nan = reading_nan  # and those in whose inputs NaN has a meaning
         self.waiting: set[Node] = set()  # the calls whose masks are being made, which those masks cannot read
 
     @remembered
@@ -134,7 +159,8 @@ class _Rewriter(Rewriter):
         if rows is not None:
             leaves = tuple([Kept(rows, leaf) if type(leaf) is t.Calc else leaf for leaf in leaves])
         if masks := [mask for mask in (rows, steps) if mask is not None]:
-            guarded = Guarded(rows is not None, steps is not None, self.keeps_finite_rows, len(dims) > 1)
+            has_masks = rows is not None, steps is not None
+            guarded = Guarded(*has_masks, node in self.context, _combines(node), len(dims) > 1)
             layout, leaves = guarded_layout(guarded, layout), (*masks, *leaves)
         call = Call(model, dims, layout, leaves)
         if node in self.usage.calls:
@@ -144,7 +170,24 @@ class _Rewriter(Rewriter):
     def masks(self, call: Call, uses: list[_Use]) -> tuple[Node | None, Node | None]:
         rows = _any([self.condition(use.guards, use.rows, call.dims, {}) for use in uses])
         has_rows = rows is not None and call.dims and (rows.axes or not rows.fixed)
-        return Holds(rows) if rows and has_rows else None, self.step_mask(call, uses)
+        if rows and has_rows and call in self.context:
+            tests = tuple([Comparison("<", read, const(math.inf), False, None) for read in self.data_of(call)])
+            has_rows = bool(tests) and call not in self.reading_nan
+            rows = Connective("or", (rows, Connective("and", tests, None)), None)
+        steps = None if call in self.reading_nan else self.step_mask(call, uses)
+        return Holds(rows) if rows and has_rows else None, steps
+
+    def data_of(self, call: Call) -> list[Node]:
+        """The reads of tensors from which each row of a call is made, by way of any other calls."""
+        found: list[Node] = []
+        for read in walk(call.leaves, lambda node: isinstance(node, t.Calc)):
+            if not isinstance(read, t.Select) or not read.axes:
+                continue
+            if not isinstance(read.source, Output):
+                found += [] if _calls_under([read]) else [read]
+            elif (inner := read.source.call) not in self.reading_nan:
+                found += substitute(tuple(self.data_of(inner)), dict(zip(inner.dims, read.indices)))
+        return list(dict.fromkeys(found))
 
     def step_mask(self, call: Call, uses: list[_Use]) -> Node | None:
         lengths = [tuple([self.length(call, use, step) for step in range(len(use.steps))]) for use in uses]

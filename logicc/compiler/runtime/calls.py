@@ -17,6 +17,7 @@ from logicc.compiler.runtime.overwriting import Guarded, run_overwritten
 from logicc.compiler.runtime.recomputation import recomputed
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.runtime.truths import without_rounding
+from logicc.compiler.runtime.watching import run_watched
 from logicc.grounding import layers, pairwise
 from logicc.grounding.few_rows import Padded, run_padded
 from logicc.grounding.models import Model
@@ -76,13 +77,20 @@ def _run(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any) -> Any:
         return model.run(*flat)
     guarded = layout[0]
     if not isinstance(guarded, Guarded):
-        return model.run(*_assemble(layout, iter(flat)))
+        return _run_assembled(model, layout, flat)
+    inner, ruled_out = layout[2][-1], guarded.ruled_out()
+    run = _run_on_two_rows if guarded.is_crossed and rows == 1 else _run_assembled
+    if ruled_out.mixes_rows or ruled_out.reads_nan:
+        return run_overwritten(guarded, model, lambda own: run_watched(run, model, inner, own, ruled_out), flat)
+    return run_overwritten(guarded, model, partial(run, model, inner), flat)
 
-    def run(overwritten: list[object]) -> Any:
-        inputs = _assemble(layout[2][-1], iter(overwritten))
-        return run_padded(model, model.run, inputs) if guarded.is_crossed and rows == 1 else model.run(*inputs)
 
-    return run_overwritten(guarded, model, run, flat)
+def _run_assembled(model: Model, layout: Any, leaves: Any) -> Any:
+    return model.run(*_assemble(layout, iter(leaves)))
+
+
+def _run_on_two_rows(model: Model, layout: Any, leaves: Any) -> Any:
+    return run_padded(model, model.run, _assemble(layout, iter(leaves)))
 
 
 def _piece(model: Model, layout: Any, sizes: tuple[int, ...], leaves: Any, step: int, start: int) -> Any:

@@ -10,6 +10,7 @@ from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import is_traced
 from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.compiler.runtime.site import Site
+from logicc.compiler.tracing import PlanOutdated
 
 Scaled = tuple[Tensor, Tensor]  # mantissas and exponents
 _NOTHING = 2 * LOG_ZERO  # the exponent of a 0 that has no gradient
@@ -68,10 +69,6 @@ class Ceiling:
         return max(self.value, limits.traced_count)
 
 
-class CeilingRaised(Exception):
-    """The plan must be built again."""
-
-
 def _too_high(count: int, top: int) -> str:
     return f"The count {count} is above {top}, the most that a traced call allows for. Raise limits.traced_count."
 
@@ -83,4 +80,4 @@ def under_ceiling(counts: Tensor, cases: int, top: int, ceiling: Ceiling, checks
         checks.require(counts <= top, counts, _too_high, (top,), site)
     elif counts.numel() and (needed := int(counts.max())) > top:
         ceiling.value = max(ceiling.value, 1 << (needed - 1).bit_length())
-        raise CeilingRaised
+        raise PlanOutdated

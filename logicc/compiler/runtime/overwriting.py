@@ -1,6 +1,6 @@
 """Overwrites the inputs of a model that no kept case reads. Their gradient is 0, but 0 times NaN is not.
 
-Nothing here looks at a value, so it is the same on any device and under any tracer.
+Nothing here waits for a value, so it is the same on any device and under any tracer.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from logicc.grounding.few_rows import gathering_norms
+from logicc.grounding.mixing import Habits
 
 Result = TypeVar("Result")
 _MASKED = -1e4  # in place of minus infinity: it still masks an attention score, and its cube does not overflow
@@ -20,10 +21,15 @@ _MASKED = -1e4  # in place of minus infinity: it still masks an attention score,
 class Guarded(NamedTuple):
     """Heads the layout of a call under a guard. Its first leaves are the masks that this says it has."""
 
-    has_rows: bool  # a flag for each row, true if some kept case reads it
+    has_rows: bool  # a flag for each row, true if it must stay as it is
     has_steps: bool  # for each row, a flag for each position of its output that is read, as along a sequence
-    keeps_finite_rows: bool  # the result is wanted in every row that has one
-    is_crossed: bool  # the rows are combinations, of which the kept ones alone may arrive
+    is_context: bool  # rows that no kept case reads may still matter, so only those that hold NaN are left out
+    combines: bool  # the rows are combinations of the inputs' own rows, so no model can mean anything by their order
+    is_crossed: bool  # the kept rows alone may arrive
+
+    def ruled_out(self) -> Habits:
+        """The habits of a model with which overwriting would change a value."""
+        return Habits(self.has_rows and not (self.is_context or self.combines), self.has_steps or self.is_context)
 
 
 def run_overwritten(
@@ -37,9 +43,8 @@ def run_overwritten(
     if not guarded.has_rows or masks[0].shape[0] == 0:
         return run(inputs)
     kept, norms = masks[0], gathering_norms(model)
-    if guarded.keeps_finite_rows:
-        finite = [x.isfinite()[..., None].flatten(1).all(1) for x in inputs if isinstance(x, Tensor)]
-        kept = kept | torch.stack(finite).all(0)
+    if guarded.is_context and not norms:  # a copy would pass for a real neighbour
+        return run([_finite_outside(_by_row(kept, x), x) if _is_float(x) else x for x in inputs])  # type: ignore[arg-type]
     inputs = _with_kept_rows(inputs, kept, bool(norms))
     statistics = [buffer for norm in norms for buffer in norm.buffers()]
     before = [buffer.clone() for buffer in statistics]
@@ -55,6 +60,15 @@ def length_along(tensor: Tensor, dim: int) -> int:
 
 def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _by_row(flags: Tensor, x: Tensor) -> Tensor:
+    return flags.reshape(-1, *[1] * (x.dim() - 1))
+
+
+def _finite_outside(kept: Tensor, x: Tensor) -> Tensor:
+    nearly_zero = torch.finfo(x.dtype).eps  # pads a convolution as 0 does, and has a logarithm
+    return torch.where(kept, x, x.nan_to_num(nearly_zero, nearly_zero, _MASKED))
 
 
 def _with_kept_rows(inputs: list[object], kept: Tensor, takes_turns: bool) -> list[object]:
@@ -74,7 +88,7 @@ def _with_kept_rows(inputs: list[object], kept: Tensor, takes_turns: bool) -> li
             # With no kept row: ones suit a length, a mask and an index, and unequal fractions a distance and a logit.
             made_up = (position + 1) / (position + 2) if x.is_floating_point() else True
             copies = torch.where(any_kept, (x if takes_turns else x.detach()).index_select(0, donors), made_up)
-            x = torch.where(kept.reshape(-1, *[1] * (x.dim() - 1)), x, copies)
+            x = torch.where(_by_row(kept, x), x, copies)
         results.append(x)
     return results
 
@@ -98,5 +112,4 @@ def _with_finite_padding(x: Tensor, read: Tensor) -> Tensor:
     padding = places[0]
     for place in places[1:]:
         padding = padding | place
-    nearly_zero = torch.finfo(x.dtype).eps  # pads a convolution as 0 does, and has a logarithm
-    return torch.where(padding, x.nan_to_num(nearly_zero, nearly_zero, _MASKED), x)
+    return _finite_outside(~padding, x)

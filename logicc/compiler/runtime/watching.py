@@ -1,0 +1,95 @@
+"""Finds out, once for each model under a guard, whether overwriting its inputs could change what the kept cases read.
+
+A plan starts from the assumption that it cannot, and is built again if the model shows otherwise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc import torch_internals as internals
+from logicc.compiler.runtime.collectives import is_distributed
+from logicc.compiler.tracing import PlanOutdated
+from logicc.grounding import layers
+from logicc.grounding.few_rows import gathering_norms
+from logicc.grounding.mixing import Habits, watched
+from logicc.grounding.models import Function, Model
+from logicc.grounding.undisturbed import leaving_no_mark
+
+Run = Callable[[Model, Any, Sequence[Any]], Any]  # of a model, a layout and the leaves
+
+
+def run_watched(run: Run, model: Model, layout: Any, leaves: Sequence[Any], ruled_out: Habits) -> Any:
+    """The call itself is watched where it can be, and otherwise a trial on made-up rows."""
+    if torch.compiler.is_compiling():
+        _tried(run, model, layout, ruled_out[0], ruled_out[1], *[_described(leaf) for leaf in leaves])
+        return run(model, layout, leaves)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    is_shared = is_distributed()  # all ranks must come to one answer in the same call, whatever rows they have
+    state = _state(model, ruled_out, is_shared or any(len(x) > 1 for x in tensors))
+    if state in model.watched:
+        return run(model, layout, leaves)
+    is_plain = all(map(internals.holds_its_values, tensors))
+    if is_shared or not is_plain or any(map(layers.hides_operations, model.modules())):
+        _tried(run, model, layout, *ruled_out, *map(_described, leaves))
+        return run(model, layout, leaves)
+    leaves = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in leaves]
+    habits, result = watched(
+        lambda: run(model, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], ruled_out
+    )
+    _learn(model, state, habits, ruled_out)
+    return result
+
+
+def _state(model: Model, ruled_out: Habits, has_rows: bool) -> int:
+    """What a finding holds for. One that is already known, or plain to see, ends the plan at once."""
+    _learn(model, None, Habits(bool(gathering_norms(model))), ruled_out)
+    return hash((ruled_out, has_rows, *[(type(part), part.training) for part in model.modules()]))
+
+
+def _learn(model: Model, state: int | None, habits: Habits, ruled_out: Habits) -> None:
+    mixes_rows = model.mixes_rows or habits.mixes_rows and ruled_out.mixes_rows
+    known = Habits(mixes_rows, model.reads_nan or habits.reads_nan)
+    if known.any_of(ruled_out):
+        model.mixes_rows, model.reads_nan = known
+        internals.trace_again()
+        raise PlanOutdated
+    if state is not None:
+        model.watched = model.watched | {state}
+
+
+def _described(leaf: Any) -> tuple[Any, ...]:
+    """In terms that torch.compile can hand over. It has no way to do so for any object."""
+    if isinstance(leaf, Tensor):
+        return tuple([internals.example_size(size) for size in leaf.shape]), leaf.dtype, leaf.device
+    return (internals.example_size(leaf) if type(leaf) is int else leaf if isinstance(leaf, str | bool) else None,)
+
+
+@internals.constant_in_graphs
+def _tried(run: Run, model: Model, layout: Any, mixes_rows: bool, reads_nan: bool, *leaves: tuple[Any, ...]) -> bool:
+    ruled_out = Habits(mixes_rows, reads_nan)
+    state = _state(model, ruled_out, True)
+    if state not in model.watched:
+        _learn(model, state, _trial(run, model, layout, leaves), ruled_out)
+    return True
+
+
+def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, ...]]) -> Habits:
+    bare = Function(layers.unwrapped(model.model), inputs=model.inputs)
+    if any(map(internals.is_data_parallel, bare.modules())):
+        return Habits(mixes_rows=True)
+    with internals.untraced(), internals.uncompiled(), leaving_no_mark(bare), torch.no_grad():
+        leaves = [
+            torch.ones(max(shape[0], 2), *shape[1:], dtype=rest[0], device=rest[1]) if rest else shape
+            for shape, *rest in described
+        ]
+        try:
+            return watched(
+                lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], Habits(True, False)
+            )[0]
+        except Exception:  # whatever made-up rows do to it, nothing is proved
+            return Habits(mixes_rows=True)
