@@ -132,7 +132,7 @@ def _read_text(text: str) -> tuple[list[Rule], list[Finding]]:
             problem = f"The weight of rule {name!r} is {weight}. Use a number of 0 or more."
         if problem:
             findings.append(Finding("syntax", (str(name),), f"{problem}\n  at {formula.place}"))
-        sound.append((None if name in names else name, None, formula))
+        sound.append(Entry(None if name in names else name, None, formula))
         names.add(name)
     return [rule for rule, entry in zip(RuleSet.of(sound), entries) if entry is not None], findings
 

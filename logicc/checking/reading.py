@@ -6,8 +6,8 @@ import re
 
 from logicc.errors import LogicError
 from logicc.logic.parser import checked_text, parse_entries
+from logicc.logic.rules import Entry
 from logicc.logic.tokens import KEYWORDS
-from logicc.logic.tree import Expr
 
 MOST_ERRORS = 100
 _QUOTED_OR_COMMENT = re.compile(r"""`[^`]*`|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[“„][^”“"]*[”“"]|#.*""")
@@ -15,8 +15,6 @@ _CONNECTIVE = r"(?:[&|∧∨⊕⊻→⇒⟹⟶↔⇔⟷⟺]|/\\|\\/|<?[-−–=]
 _GOES_ON, _CONTINUES = re.compile(rf"(?:{_CONNECTIVE}|[:.])$"), re.compile(_CONNECTIVE)
 _LABEL = re.compile(r"(\w+)\s*(?:\[[^\]]*\])?\s*:")
 _LINE_BREAK = re.compile(r"\r\n|[\n\r\x85\u2028\u2029]")
-
-Entry = tuple[str | None, float | None, Expr]
 
 
 def read_all(text: str) -> tuple[list[Entry | None], list[tuple[str | None, str]]]:

@@ -13,7 +13,7 @@ from logicc.compiler.graph.formulas import Usage
 from logicc.compiler.graph.nodes import Node, building
 from logicc.compiler.graph.tensors import Input, Unbound
 from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Environment, Symbol
-from logicc.compiler.resolve.resolver import Resolved, resolve
+from logicc.compiler.resolve.resolver import Resolved, check_rules, resolve
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.counts import Ceiling
 from logicc.compiler.runtime.signature import Inputs, holds_tensors
@@ -135,7 +135,7 @@ class Definition:
             entries = dict(zip(stored, self.entries(inputs, stored, stored)))
         with building({}):
             environment = self.environment(models, 0, {}, entries, lenient=True)
-            self.resolve(environment, Usage())
+            check_rules((*self.rules, *self.scores), environment, as_term)
         self.names = tuple(environment.used)
         self.classes = frozenset(environment.classes_used)
         closed = constants | {name for name, model in models.items() if model.inputs}

@@ -3,28 +3,21 @@
 from __future__ import annotations
 
 import re
-import unicodedata
+from collections.abc import Callable, Iterator
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import NamedTuple, cast
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+import lark
 
 from logicc.budgets import MAX_DEPTH, MAX_TEXT, deep_recursion
 from logicc.errors import LimitError, LogicError, Place, parse_error
 from logicc.logic.builder import Builder
-from logicc.logic.rules import RuleSet
-from logicc.logic.tokens import KEYWORDS, place_of, rule_tokens
+from logicc.logic.rules import Entry, RuleSet
+from logicc.logic.tokens import KEYWORDS, Token, place_of, rule_tokens, scanner
 from logicc.logic.tree import Expr, normal_name, too_deep
 
 _STACK_PER_LEVEL = 12
-_CHARACTER_HINTS = {
-    "^": "^ can mean and, xor or a power. Write &, xor or ** instead.",
-    "<": "<- is not a connective. Write b -> a for a <- b, or `< -` to compare with a negative.",
-    ";": "Put each rule on its own line, or join them with &.",
-    "`": "This backtick is never closed.",
-    **dict.fromkeys("\"'“”„‘’", "This quote is never closed. A name that holds one goes between backticks."),
-}
 _COUNT_LEFT_OUT = re.compile(r"(?:exactly|at_least|at_most)\s+\w+\s*$", re.IGNORECASE)
 _COUNT_AS_CALL = re.compile(r"(?:exactly|at_least|at_most)\s+\w+\s*\([^()]*\)\s*$", re.IGNORECASE)
 _EXPECTED = {
@@ -34,9 +27,8 @@ _EXPECTED = {
 }  # fmt: skip
 
 
-def load_grammar(name: str, **options: Any) -> Lark:
-    text = files("logicc.grammar").joinpath(name).read_text(encoding="utf-8")
-    return Lark(text, parser="lalr", lexer="basic", **options)
+def grammar_text(name: str) -> str:
+    return files("logicc.grammar").joinpath(name).read_text(encoding="utf-8")
 
 
 class _KeepNewlines:
@@ -44,14 +36,42 @@ class _KeepNewlines:
 
     always_accept = ("NEWLINE",)
 
-    def process(self, stream: Any) -> Any:
+    def process(self, stream: Iterator[lark.Token]) -> Iterator[lark.Token]:
         return stream
 
 
+class _Step(NamedTuple):
+    """One call of the builder. A rule's values are None, then its tokens, and then the result of each step."""
+
+    build: Callable[[Builder, list[object]], object]
+    places: list[int]  # of its parts among those values
+
+
+class _Recorder:
+    """Stands in for the builder while lark parses, and notes the calls that it gets."""
+
+    def __init__(self) -> None:
+        self.steps: list[_Step] = []
+        self.token_count = 0
+
+    def __getattr__(self, name: str) -> Callable[[list[lark.Token | int | None]], int]:
+        build = vars(Builder).get(name)
+        if build is None or name.startswith("_"):
+            raise AttributeError(name)
+
+        def note(parts: list[lark.Token | int | None]) -> int:
+            self.steps.append(_Step(build, [part.value if isinstance(part, str) else part or 0 for part in parts]))
+            return self.token_count + len(self.steps)
+
+        return note
+
+
 @cache
-def _parser() -> tuple[Lark, Builder]:
-    builder = Builder()
-    return load_grammar("formula.lark", start="rule", transformer=builder, postlex=_KeepNewlines()), builder
+def _parser() -> tuple[lark.Lark, _Recorder, re.Pattern[str]]:
+    recorder = _Recorder()
+    options = {"parser": "lalr", "lexer": "basic", "start": "rule", "postlex": _KeepNewlines()}
+    grammar = lark.Lark(grammar_text("formula.lark"), transformer=recorder, **options)
+    return grammar, recorder, scanner(grammar)
 
 
 def checked_text(text: str) -> str:
@@ -73,47 +93,62 @@ def parse(text: str) -> Expr | RuleSet:
     rules = parse_entries(text)
     if not rules:
         raise parse_error("There is no formula in the text. Write one, such as P(X) -> Q(X).", Place(text, 0))
-    return rules[0][2] if len(rules) == 1 and rules[0][0] is None else RuleSet.of(rules)
+    return rules[0].formula if len(rules) == 1 and rules[0].name is None else RuleSet.of(rules)
 
 
-def parse_entries(text: str) -> list[tuple[str | None, float | None, Expr]]:
-    """Each rule's name, weight and formula."""
-    with deep_recursion():  # also the lock on the one builder
-        try:
-            return _read(text)
-        except UnexpectedCharacters as error:
-            raise _bad_character(Place(text, error.pos_in_stream or 0)) from None
-        finally:
-            _parser()[1].begin("")
+def parse_entries(text: str) -> list[Entry]:
+    """Rules whose tokens have the same types are built by the same steps, so lark parses only the first of them."""
+    rules, builder = [], Builder(text)
+    known: dict[tuple[str, ...], list[_Step]] = {}
+    with deep_recursion():  # also the lock on the one recorder
+        for tokens in _rules(text):
+            types = tuple([token.type for token in tokens])
+            if types not in known:
+                known[types] = _steps(tokens, text)
+            rules.append(_built(known[types], tokens, builder))
+    return cast("list[Entry]", rules)
 
 
-def _read(text: str) -> list[tuple[str | None, float | None, Expr]]:
-    lark, builder = _parser()
-    builder.begin(text)
-    rules = []
-    parser = lark.parse_interactive(text)
-    state = parser.parser_state
-    previous = None
-    for token in rule_tokens(parser.lexer_thread.lex(state), text):
-        try:
+def _rules(text: str) -> Iterator[list[Token]]:
+    tokens: list[Token] = []
+    try:
+        for token in rule_tokens(_parser()[2], text):
             if token is None:
-                rules.append(parser.feed_eof(previous))
-                parser = lark.parse_interactive("")
+                yield tokens
+                tokens = []
             else:
-                parser.feed_token(token)
-        except UnexpectedToken as error:
-            raise _bad_token(text, token, previous, error.expected) from None
-        if len(parser.parser_state.state_stack) > _STACK_PER_LEVEL * MAX_DEPTH:
-            raise too_deep()
-        previous = token
-    return rules
+                tokens.append(token)
+    except LogicError:
+        _built(_steps(tokens, text, is_whole=False), tokens, Builder(text))  # an earlier mistake comes first
+        raise
 
 
-def _bad_character(place: Place) -> LogicError:
-    character = place.text[place.offset]
-    shown = character if character.isprintable() else unicodedata.name(character, repr(character))
-    hint = "Remove it, or put the name that holds it between backticks."
-    return parse_error(f"Cannot read {shown}. {_CHARACTER_HINTS.get(character, hint)}", place)
+def _built(steps: list[_Step], tokens: list[Token], builder: Builder) -> object:
+    values: list[object] = [None, *tokens]
+    for build, places in steps:
+        values.append(build(builder, [values[place] for place in places]))
+    return values[-1]
+
+
+def _steps(tokens: list[Token], text: str, is_whole: bool = True) -> list[_Step]:
+    grammar, recorder, _ = _parser()
+    parser, steps, done = grammar.parse_interactive(""), list[_Step](), 0
+    recorder.steps, recorder.token_count = steps, len(tokens)
+    try:
+        for token in tokens:
+            parser.feed_token(lark.Token(token.type, done + 1))
+            if len(parser.parser_state.state_stack) > _STACK_PER_LEVEL * MAX_DEPTH:
+                raise too_deep()
+            done += 1
+        if is_whole:
+            parser.feed_eof()
+    except lark.UnexpectedToken as error:
+        _built(steps, tokens, Builder(text))  # an earlier mistake comes first
+        previous, unexpected = [None, *tokens, None][done : done + 2]
+        raise _bad_token(text, unexpected, previous, error.expected) from None
+    finally:
+        recorder.steps = []
+    return steps
 
 
 def _bad_token(text: str, token: Token | None, previous: Token | None, expected: set[str]) -> LogicError:
@@ -124,9 +159,9 @@ def _bad_token(text: str, token: Token | None, previous: Token | None, expected:
         wanted = [_EXPECTED["AND"]]
     fix = f"Expected {' or '.join(wanted[:3]) or 'the end of the rule'}."
     if token is None:
-        end = (previous.end_pos or 0) if previous else 0
+        end = previous.start + len(previous) if previous else 0
         return parse_error(f"The rule ends too early. {fix}", Place(text, end))
-    at = token.start_pos or 0
+    at = token.start
     before = text[max(0, at - 200) : at]
     joined = re.search(r"\w$", before[-1:])
     if token.type == "DOT" and joined:

@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from logicc.errors import LogicError, suggestion
 from logicc.logic.kinds import RulesLike
 from logicc.logic.printer import name_as_text, to_latex
 from logicc.logic.tree import Expr, Name, services
+
+
+class Entry(NamedTuple):
+    """A rule as it was written, perhaps with no name or weight."""
+
+    name: str | None
+    weight: float | None
+    formula: Expr
 
 
 @dataclass(frozen=True)
@@ -40,10 +48,10 @@ class RuleSet:
     def __init__(self, rules: RulesLike, unused_propositions: int = 0) -> None:
         object.__setattr__(self, "unused_propositions", unused_propositions)
         plain = type(rules) is tuple and all(type(rule) is Rule for rule in rules)
-        made: Any = rules if plain else services["as_rules"](rules)
+        made = cast("tuple[Rule, ...]", rules) if plain else services["as_rules"](rules)
         object.__setattr__(self, "rules", (Rule("rule_1", made),) if isinstance(made, Expr) else tuple(made))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RuleSet, (self.rules, self.unused_propositions)  # without what `.value` keeps in it
 
     @property
@@ -52,10 +60,10 @@ class RuleSet:
         return services["satisfaction"](self)
 
     @staticmethod
-    def of(entries: Iterable[tuple[str | None, float | None, Expr]]) -> RuleSet:
-        """From (name, weight, formula). A rule with no name is `rule_1`, `rule_2`, ... by its position."""
+    def of(entries: Iterable[Entry]) -> RuleSet:
+        """A rule with no name is `rule_1`, `rule_2`, ... by its position."""
         entries = list(entries)
-        given = {name for name, _, _ in entries}
+        given = {entry.name for entry in entries}
         rules: dict[str, Rule] = {}
         for position, (name, weight, formula) in enumerate(entries, 1):
             if name is None:

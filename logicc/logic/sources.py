@@ -6,12 +6,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from logicc.budgets import MAX_TEXT
 from logicc.errors import LimitError, LogicError, ParseError, Place, parse_error
 from logicc.logic.parser import checked_text, parse
-from logicc.logic.rules import Rule, RuleSet
+from logicc.logic.rules import Entry, Rule, RuleSet
 from logicc.logic.tree import Expr, Name, Not, Or, as_formula, is_sympy, is_tensor, normal_name, services
 
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
@@ -29,7 +29,7 @@ _LIKE_A_WEIGHT = re.compile(
 _HEADER = re.compile(r"p\s+cnf\s+([0-9]{1,18})\s+([0-9]{1,18})(\s+[0-9]+)?\s*(#.*|c\s.*)?", re.IGNORECASE)
 
 
-def as_rules(source: Any) -> Expr | RuleSet:
+def as_rules(source: object) -> Expr | RuleSet:
     """One formula or a rule set, from text, a tree, SymPy, a list or a dict."""
     if isinstance(source, Expr):
         return as_formula(source)
@@ -43,17 +43,17 @@ def as_rules(source: Any) -> Expr | RuleSet:
         raise LogicError("A path is not a formula. Use read_rules(path) or read_dimacs(path).")
     if is_sympy(source) or is_tensor(source) or not isinstance(source, Iterable):
         return as_formula(source)
-    entries: list[tuple[str | None, float | None, Expr]] = []
+    entries: list[Entry] = []
     for key, member in source.items() if isinstance(source, Mapping) else ((None, m) for m in source):
         name, weight = (None, None) if key is None else _name_and_weight(str(key))
         rules = as_rules(member)
         if isinstance(rules, Expr):
-            entries.append((name, weight, rules))
+            entries.append(Entry(name, weight, rules))
             continue
         for rule in rules:
             own = None if re.fullmatch(r"rule_\d+", rule.name) else rule.name
             full = own if name is None else f"{name}.{rule.name}"
-            entries.append((full, rule.weight * (1.0 if weight is None else weight), rule.formula))
+            entries.append(Entry(full, rule.weight * (1.0 if weight is None else weight), rule.formula))
     return RuleSet.of(entries)
 
 
@@ -80,7 +80,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
 def read_rules(path: str | os.PathLike[str]) -> RuleSet:
     """The rule set in a UTF-8 text file."""
     rules = parse(read_text(path))
-    return rules if isinstance(rules, RuleSet) else RuleSet.of([(None, None, rules)])
+    return rules if isinstance(rules, RuleSet) else RuleSet.of([Entry(None, None, rules)])
 
 
 def read_dimacs(path: str | os.PathLike[str], names: Sequence[str] | None = None) -> RuleSet:
@@ -158,7 +158,7 @@ def parse_dimacs(text: str, names: Sequence[str] | None = None) -> RuleSet:
     if header and len(clauses) != header.clauses:
         message = f"The header declares {header.clauses} clauses, but there are {len(clauses)}."
         raise parse_error(f"{message} Check that the file is whole, and that each ends with 0.", header.place)
-    rules = RuleSet.of((f"clause_{i}", None, Or(*clause)) for i, clause in enumerate(clauses, 1))
+    rules = RuleSet.of(Entry(f"clause_{i}", None, Or(*clause)) for i, clause in enumerate(clauses, 1))
     return RuleSet(rules.rules, header.variables - len(used) if header else 0)
 
 

@@ -1,14 +1,15 @@
-"""From lark's raw tokens to the tokens of each rule: keywords, brackets and line breaks."""
+"""From text to the tokens of each rule: keywords, brackets and line breaks."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterator
 
-from lark import Token
+from lark import Lark
 
 from logicc.budgets import MAX_DEPTH
-from logicc.errors import Place, parse_error
+from logicc.errors import LogicError, Place, parse_error
 from logicc.logic.tree import too_deep
 
 _WORDS = {
@@ -19,10 +20,35 @@ _WORDS = {
 KEYWORDS = _WORDS | {word.upper(): kind for word, kind in _WORDS.items()} | {"True": "TRUTH", "False": "TRUTH"}
 _FOR = ("for", "FOR")  # a keyword only where no name could stand
 _CLOSERS = {"LPAR": "RPAR", "LSQB": "RSQB", "LBRACE": "RBRACE"}
+_CLOSING = frozenset(_CLOSERS.values())
 _CONNECTIVES = {"AND", "OR", "XOR", "IMPLIES", "IFF", "WHERE"}
 _GOES_ON = _CONNECTIVES | {"COLON", "DOT"}
-_ENDS_AN_OPERAND = {"NAME", "NUMBER", "STRING", "TRUTH", *_CLOSERS.values()}
+_ENDS_AN_OPERAND = {"NAME", "NUMBER", "STRING", "TRUTH", *_CLOSING}
 _PLAIN_NAME = re.compile(r"(?!\d)\w+")
+_CHARACTER_HINTS = {
+    "^": "^ can mean and, xor or a power. Write &, xor or ** instead.",
+    "<": "<- is not a connective. Write b -> a for a <- b, or `< -` to compare with a negative.",
+    ";": "Put each rule on its own line, or join them with &.",
+    "`": "This backtick is never closed.",
+    **dict.fromkeys("\"'“”„‘’", "This quote is never closed. A name that holds one goes between backticks."),
+}
+
+
+class Token(str):
+    """A word or a sign. Its `type` is a terminal of the grammar."""
+
+    __slots__ = ("start", "type")
+    start: int
+    type: str
+
+
+def scanner(grammar: Lark) -> re.Pattern[str]:
+    """One pattern for the grammar's terminals, which finds tokens several times faster than lark's own lexer."""
+    terminals = sorted(grammar.terminals, key=lambda terminal: -terminal.priority)
+    patterns = {terminal.name: terminal.pattern.to_regexp() for terminal in terminals}
+    ignored = "|".join([patterns.pop(name) for name in grammar.ignore_tokens])
+    named = "|".join([f"(?P<{name}>{pattern})" for name, pattern in patterns.items()])
+    return re.compile(rf"(?:{ignored})*+(?:{named}|(?P<UNREADABLE>.)|\Z)")
 
 
 def is_plain_name(name: str) -> bool:
@@ -30,44 +56,55 @@ def is_plain_name(name: str) -> bool:
 
 
 def place_of(token: Token, text: str) -> Place:
-    return Place(text, token.start_pos or 0)
+    return Place(text, token.start)
 
 
-def rule_tokens(raw: Iterable[Token], text: str) -> Iterator[Token | None]:
+def rule_tokens(terminals: re.Pattern[str], text: str) -> Iterator[Token | None]:
     """The tokens, with None after each rule."""
     opened: list[Token] = []
     last: Token | None = None
-    broken = False
-    for token in raw:
-        kind = token.type
-        if kind == "NEWLINE":
-            broken = last is not None and not opened and last.type not in _GOES_ON
+    after_break = False
+    for match in terminals.finditer(text):
+        kind = match.lastgroup
+        if kind == "NEWLINE" or kind is None:
+            after_break = last is not None and not opened and last.type not in _GOES_ON
             continue
-        if kind == "NAME" and token in _FOR and not broken and last is not None and last.type in _ENDS_AN_OPERAND:
+        token = Token(match[kind])
+        token.type, token.start = kind, match.start(kind)
+        if kind == "NAME" and token in _FOR and not after_break and last is not None and last.type in _ENDS_AN_OPERAND:
             kind = token.type = "FOR"
         elif kind == "NAME":
             kind = token.type = KEYWORDS.get(token, kind)
         elif kind in _CLOSERS:
-            if kind == "LPAR" and last in ("zip", "ZIP") and last is not None and not broken:
+            if kind == "LPAR" and last in ("zip", "ZIP") and last is not None and not after_break:
                 last.type = "ZIP"
             opened.append(token)
             if len(opened) > MAX_DEPTH + 1:
                 raise too_deep()
-        elif kind in _CLOSERS.values() and (not opened or _CLOSERS[opened.pop().type] != kind):
+        elif kind == "UNREADABLE":
+            raise _bad_character(place_of(token, text))
+        elif kind in _CLOSING and (not opened or _CLOSERS[opened.pop().type] != kind):
             message = f"The bracket {token} has no opening bracket to match. Add one, or remove it."
             raise parse_error(message, place_of(token, text))
         if last is not None:
             yield last
-            if broken and kind not in _CONNECTIVES:
+            if after_break and kind not in _CONNECTIVES:
                 yield None
-        last, broken = token, False
+        last, after_break = token, False
     if opened:
-        raise unclosed(opened[-1], text)
+        raise _unclosed(opened[-1], text)
     if last is not None:
         yield last
         yield None
 
 
-def unclosed(bracket: Token, text: str) -> Exception:
+def _bad_character(place: Place) -> LogicError:
+    character = place.text[place.offset]
+    shown = character if character.isprintable() else unicodedata.name(character, repr(character))
+    hint = "Remove it, or put the name that holds it between backticks."
+    return parse_error(f"Cannot read {shown}. {_CHARACTER_HINTS.get(character, hint)}", place)
+
+
+def _unclosed(bracket: Token, text: str) -> LogicError:
     message = f"The bracket {bracket} is never closed. Add the missing closing bracket."
     return parse_error(message, place_of(bracket, text))

@@ -46,7 +46,8 @@ class Uses:
             uses._listed.clear()
             uses.by_row.update([formula.label] * (formula.kind == "name"))
             for node in formula.walk():
-                uses._note(node, inputs)
+                if node.kind != "name":
+                    uses._note(node, inputs)
         return uses
 
     def _note(self, node: Expr, inputs: Mapping[str, int]) -> None:

@@ -14,7 +14,7 @@ from lark import Lark, Token, Transformer, UnexpectedInput
 
 from logicc.budgets import MAX_DEPTH
 from logicc.errors import LimitError, Place, parse_error
-from logicc.logic.parser import checked_text, load_grammar
+from logicc.logic.parser import checked_text, grammar_text
 from logicc.programs import built_ins
 from logicc.programs.comments import QUOTED, without_comments
 
@@ -130,7 +130,9 @@ class _Builder(Transformer):
 
 @cache
 def _parser() -> Lark:
-    return load_grammar("program.lark", start=["program", "atom"], transformer=_Builder())
+    return Lark(
+        grammar_text("program.lark"), parser="lalr", lexer="basic", start=["program", "atom"], transformer=_Builder()
+    )
 
 
 def _parse(text: str, start: str) -> Any:

@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from logicc import LogicError, RuleSet, parse, read_dimacs, read_rules
+from logicc import LogicError, ParseError, Predicate, RuleSet, logic_to_loss, parse, read_dimacs, read_rules
 
 RULES = 'pets: café | dog -> animal\napart [2.0]: ~(café & dog)\nTag(t - 1, "é")\n'
 DIMACS = "c three labels\np cnf 3 2\n1 -2 0\n2 3 -1 0\n"
@@ -120,3 +120,15 @@ def test_mutated_dimacs_gives_rules_or_a_logic_error(tmp_path):
         except LogicError:
             continue
     assert 30 < read < 300
+
+
+def test_rules_of_one_form_keep_their_own_words_and_places():
+    lines = ["forall x: P(x) -> y[x] <= 1", "exists t: Q(t) -> z[t] > 2.5", "forall u: R(u) -> w[u] == 3"]
+    assert [str(rule.formula) for rule in parse("\n".join(lines))] == lines
+    with pytest.raises(ParseError, match=r"options are p=(.|\n)*line 2, column 8"):
+        parse("forall[p=2] x: P(x)\nforall[q=2] x: P(x)")
+
+
+def test_a_mistake_among_known_atoms_is_refused_before_any_call():
+    with pytest.raises(LogicError, match="'bird' is not a class"):
+        logic_to_loss("cat | dog\n~dog -> cat\ncat & ~(dog | bird)", Predicate(classes=["cat", "dog"]))

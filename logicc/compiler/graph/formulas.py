@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, cached_property
 from typing import Any
 
 from logicc.compiler.graph.nodes import Node, axes_of
@@ -49,6 +50,33 @@ class Connective(Node):
     kind: str  # a syntax tree's kind, or "within": false unless its first, crisp, operand holds
     operands: tuple[Node, ...]
     k: int | None
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        """Its own kind and those of all its parts, so that a pass can skip a formula with nothing for it to do."""
+        return _shared(frozenset([self.kind]).union(*map(kinds_in, self.operands)))
+
+
+@cache
+def _shared(kinds: frozenset[str]) -> frozenset[str]:
+    return kinds
+
+
+_ATOM, _SOFTMAX, _OTHER = (frozenset([kind]) for kind in ("atom", "softmax", "other"))
+PLAIN_ATOMS_AND_OR = frozenset(["atom", "not", "and", "or"])
+_PROPOSITIONAL = frozenset(["atom", "softmax", *CONNECTIVES])
+
+
+def kinds_in(node: Node) -> frozenset[str]:
+    """What is neither a connective nor an atom is "other", and is not looked into."""
+    if isinstance(node, Connective):
+        return node.kinds
+    return (_SOFTMAX if node.reading in CATEGORICAL else _ATOM) if isinstance(node, Atom) else _OTHER
+
+
+def is_propositional(node: Node) -> bool:
+    """Whether a formula is made of connectives and atoms alone."""
+    return kinds_in(node) <= _PROPOSITIONAL
 
 
 class _AsFormulas:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logicc.compiler.graph.formulas import Atom, Classes, Quantifier
+from logicc.compiler.graph.formulas import PLAIN_ATOMS_AND_OR, Atom, Classes, Quantifier, kinds_in
 from logicc.compiler.graph.nodes import Node, remembered
 from logicc.compiler.normal import exclusion
 from logicc.compiler.normal.rewriting import (
@@ -21,6 +21,8 @@ from logicc.compiler.normal.rewriting import (
 )
 from logicc.tnorms.operators import PROBABILISTIC_OR, PRODUCT, Operators
 
+_NO_ALTERNATIVES = PLAIN_ATOMS_AND_OR | {"implies"}  # that could exclude each other, or be ranked
+
 
 class Alternatives:
     def __init__(self, operators: Operators) -> None:
@@ -31,6 +33,8 @@ class Alternatives:
     @remembered
     def rewritten(self, node: Node, goal: int) -> Node:
         """`goal` says whether the formula is to be made true, false or both."""
+        if kinds_in(node) <= _NO_ALTERNATIVES:
+            return node
         kind = kind_of(node)
         if isinstance(node, Classes):
             return self.added(exclusion.of_classes(node), goal, node)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.aggregates import Cases, Counted
-from logicc.compiler.graph.formulas import Atom, Classes, Comparison, Holds, Quantifier
+from logicc.compiler.graph.formulas import Atom, Classes, Comparison, Holds, Quantifier, is_propositional
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.graph.normal_forms import Tolerant
 from logicc.compiler.normal.rewriting import COUNTS, FALSE, TRUE, goals_of_parts, kind_of, parts, with_parts
@@ -43,6 +43,8 @@ class Conditions:
 
     def decided(self, rule: Node) -> Node:
         """The same formula, in which the conditions are no longer graded."""
+        if is_propositional(rule):
+            return rule
         for node in walk([rule], lambda node: not isinstance(node, Atom)):
             if isinstance(node, Counted):
                 sources = _together(self.sources(node.changed(graded=True)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logicc.compiler.graph.formulas import Comparison, Connective, Known, Quantifier, written_out
+from logicc.compiler.graph.formulas import Comparison, Connective, Known, Quantifier, is_propositional, written_out
 from logicc.compiler.graph.nodes import Node, remembered
 from logicc.compiler.graph.normal_forms import Distance
 from logicc.compiler.normal.rewriting import (
@@ -40,7 +40,7 @@ class Distances:
     @remembered
     def rewritten(self, node: Node, positive: bool) -> Node:
         """The formula, or its negation, with a `Distance` for each graded comparison."""
-        if not self.is_graded(node):
+        if is_propositional(node) or not self.is_graded(node):
             return node if positive else negation(node)
         if isinstance(node, Comparison):
             return _distance(node, positive)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.aggregates import Aggregated, Degree, TruthOf
-from logicc.compiler.graph.formulas import Atom, Connective, Known, Quantifier
+from logicc.compiler.graph.formulas import PLAIN_ATOMS_AND_OR, Atom, Connective, Known, Quantifier, kinds_in
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.graph.normal_forms import (
     Agreement,
@@ -52,6 +52,8 @@ class Normaliser(Negation):
 
     def rewritten(self, formula: Node) -> Node:
         """A resolved formula after the passes that this back end asks for."""
+        if kinds_in(formula) <= PLAIN_ATOMS_AND_OR:
+            return formula
         if self.operators.implication == Residuum(lenient=True):
             formula = self.implications.rewritten(formula, True)
         formula = self.distances.rewritten(formula, True)

@@ -19,6 +19,7 @@ from logicc.compiler.graph.formulas import (
     Known,
     Quantifier,
     conjuncts,
+    is_propositional,
     quantifier,
     subformulas,
     true_unless,
@@ -76,7 +77,7 @@ class Ends:
 
     @remembered
     def rewritten(self, node: Node, wishes: Wishes, assured: Assured) -> Node:
-        if not self.deciders(node):
+        if is_propositional(node) or not self.deciders(node):
             return node
         if _pushes_both_ways(node) and all(map(_is_literal, node.operands)):
             sides = [self.rewritten(operand, wishes, assured) for operand in node.operands]

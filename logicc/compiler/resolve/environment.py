@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,6 +22,15 @@ class Symbol(NamedTuple):
     model: Model
     reader: Node  # the Predicate or Function at run time
     runner: Node  # the first one that has the same callable
+
+
+class OuterAtom(NamedTuple):
+    """An atom outside all quantifiers, with the axes that it brings to a rule."""
+
+    node: Node
+    batch: Axis | None
+    batch_name: str
+    free: dict[str, Axis]
 
 
 @dataclass(frozen=True)
@@ -53,7 +62,7 @@ class Environment:
     is_sharded: bool = False  # all ranks compute one result together
     used: dict[str, None] = field(default_factory=dict)
     classes_used: set[str] = field(default_factory=set)
-    atoms: dict[Any, Any] = field(default_factory=dict)  # those resolved so far
+    atoms: dict[Hashable, OuterAtom] = field(default_factory=dict)  # those resolved so far
     class_dims: dict[str, int] = field(default_factory=dict)  # each `dim=`, counted from the end
     rules: tuple[Rule, ...] = ()
     columns: Mapping[int, ColumnEntry] = field(default_factory=dict)  # by the slot of their values

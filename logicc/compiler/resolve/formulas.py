@@ -12,6 +12,7 @@ from logicc.compiler.resolve import comparisons, predicates, quantifiers, ragged
 from logicc.compiler.resolve.columns import present_rows
 from logicc.compiler.resolve.ends import End, Reaching
 from logicc.compiler.resolve.scope import Scope
+from logicc.logic.connectives import CONNECTIVES
 from logicc.logic.quantifiers import Counting, Exists, ForAll, Quantified
 from logicc.logic.tree import Compare, Expr
 
@@ -41,6 +42,8 @@ def resolve_formula(scope: Scope, expr: Expr) -> Node:
             if is_outer
             else resolve_leaf(scope, partial(predicates.resolve_atom, scope), expr)
         )
+    if expr.kind in CONNECTIVES:
+        return Connective(expr.kind, tuple([resolve_formula(scope, child) for child in expr.children]), None)
     if expr.kind == "compare":
         variables, sides = ragged.entry_by_entry(scope, expr.children)
         if variables:
@@ -53,12 +56,9 @@ def resolve_formula(scope: Scope, expr: Expr) -> Node:
         return Known(expr.label)
     if isinstance(expr, Quantified) and expr.binders:
         return quantifiers.resolve_quantified(scope, expr)
-    if isinstance(expr, Counting):
-        operands = tuple([resolve_formula(scope, operand) for operand in expr.operands])
-        return resolve_leaf(
-            scope, lambda _: Connective(expr.kind, operands, quantifiers.resolve_count(scope, expr)), expr
-        )
-    return Connective(expr.kind, tuple([resolve_formula(scope, child) for child in expr.children]), None)
+    assert isinstance(expr, Counting)
+    operands = tuple([resolve_formula(scope, operand) for operand in expr.operands])
+    return resolve_leaf(scope, lambda _: Connective(expr.kind, operands, quantifiers.resolve_count(scope, expr)), expr)
 
 
 def resolve_leaf(scope: Scope, resolve: Callable[[Expr], Node], expr: Expr) -> Node:

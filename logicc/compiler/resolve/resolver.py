@@ -5,17 +5,20 @@ Each kind of expression has a module of functions, which call each other and kee
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from logicc.compiler.graph.formulas import Usage
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis
-from logicc.compiler.resolve import aggregates, formulas, terms
+from logicc.compiler.resolve import aggregates, formulas, predicates, terms
 from logicc.compiler.resolve.ends import whole_rule
 from logicc.compiler.resolve.environment import Environment
 from logicc.compiler.resolve.masks import refuse_fixed_places
 from logicc.compiler.resolve.scope import Scope
+from logicc.logic.connectives import CONNECTIVES
 from logicc.logic.rules import Rule
+from logicc.logic.tree import Expr
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,24 @@ class Resolved:
     batch: Axis | None
     free: dict[str, Axis]  # of grounded variables, in order of first use
     rows: tuple[Node, ...] = ()  # crisp guards over the batch axis: a row that fails one counts for nothing
+
+
+def check_rules(rules: Iterable[Rule], environment: Environment, as_term: bool) -> None:
+    """Before any call: raises what is wrong already, and notes in the environment which names are used."""
+    usage = Usage()
+    for rule in rules:
+        if as_term or not _repeats_atoms(rule.formula, environment):
+            resolve(rule, environment, usage, as_term)
+
+
+def _repeats_atoms(expr: Expr, environment: Environment) -> bool:
+    """Whether a formula only joins atoms that earlier rules have, so that nothing in it can be wrong."""
+    if expr.kind not in CONNECTIVES:
+        return expr.kind in ("name", "apply") and predicates.atom_key(expr) in environment.atoms
+    for child in expr.children:  # noqa: SIM110  (no C frames)
+        if not _repeats_atoms(child, environment):
+            return False
+    return True
 
 
 def resolve(rule: Rule, environment: Environment, usage: Usage, as_term: bool) -> Resolved:

@@ -21,6 +21,7 @@ from logicc.tnorms.operators import Basic, PluggedIn, Unit
 _MOST_LEAVES = 64  # in all the shapes that get code of their own
 _FEW_OPERANDS = 4
 _FEW_SHAPES = 3
+_MANY_MEMBERS = 256  # of one shape, whose code compiles in less time than making their rows would take
 
 
 def network_of(leaves: Sequence[Node], rolling: Rolling) -> tuple[Network, list[int]]:
@@ -105,6 +106,7 @@ class Flattening(Negation):
     def irregular(self, members: list[Node]) -> list[Node]:
         """The commonest shapes keep code of their own, which runs faster."""
         groups = sorted(grouped(members, lambda member: self.rolling.shape(member).key).values(), key=len, reverse=True)
+        groups = [group for group in groups if len(group) < _MANY_MEMBERS]
         sizes = [self.leaf_count(group[0]) * (len(group) if len(group) < 3 else 1) for group in groups]
         if len(groups) > _FEW_SHAPES and any(map(_is_plugged_in, members)):
             return members  # they run in torch, where each shape costs calls of its own
