@@ -11,7 +11,7 @@ from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Reduce, Region, nodes_under, rewritten
 from logicc.compiler.ir.verifier import verify
-from logicc.compiler.render.regions import Runner
+from logicc.compiler.render.regions import Runner, is_column
 from logicc.compiler.render.torch.layout import Layout
 from logicc.compiler.render.torch.renderer import Renderer, real_of
 from logicc.compiler.render.torch.tiles import Tiles
@@ -144,7 +144,7 @@ class _Steps:
             case Region():
                 verify(node)
                 runner = Runner(node, self.mode, self.in_torch, self.is_plain)
-                return Step(runner, [self.whole(part) for part in (t.Context("checks"), *runner.inputs)])
+                return Step(runner, [self.for_runner(part, runner) for part in (t.Context("checks"), *runner.inputs)])
             case t.Closed(dims, body):
                 return self.closed(dims, body)
             case t.Stack(parts, site):
@@ -156,6 +156,15 @@ class _Steps:
                     calls.output, self.whole(call), self.whole(reader), selectors, classes, self.sizes(call), site
                 )
         return self.closed((), node)  # a term with no axes
+
+    def for_runner(self, node: Node, runner: Runner) -> Step:
+        """A kernel reads a model's single column in place, which spares a view and its backward pass."""
+        step = self.whole(node)
+        if step.function is not calls.output or not (runner.target and is_column(node) and node in runner.tensors):
+            return step
+        column = Step(calls.column, step.inputs)
+        column.node = node
+        return column
 
     def as_operator(self, region: Region, checks: Sequence[Node]) -> Step:
         device, dtype, given = self.mode.device, self.mode.dtype, _given([*checks, region])

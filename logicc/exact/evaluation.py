@@ -13,8 +13,9 @@ from torch import Tensor
 
 from logicc.budgets import limits
 from logicc.compiler.graph.nodes import building
+from logicc.compiler.render.autograd import through_torch
 from logicc.compiler.render.llvm.kernel import Target
-from logicc.compiler.render.regions import Runner, through_torch
+from logicc.compiler.render.regions import Runner
 from logicc.compiler.render.targets import target_for
 from logicc.compiler.runtime.execution import is_ordinary, plain
 from logicc.compiler.runtime.signature import Mode

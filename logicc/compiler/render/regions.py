@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from logicc.compiler.graph.nodes import Node, building, current_table, walk
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.ir.nodes import OWN_NODES, Foreign, Load, Plain, Region, Stepwise, Table
 from logicc.compiler.render import targets
+from logicc.compiler.render.autograd import Launches, joined, layouts_of
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome
 from logicc.compiler.render.llvm.memory import STORED
 from logicc.compiler.render.llvm.places import gradient_strides
@@ -31,10 +32,9 @@ from logicc.compiler.runtime.site import Site
 from logicc.compiler.schedule.facts import Facts, Form, size_in
 from logicc.compiler.schedule.kernel import Job
 from logicc.compiler.semantics.terms import COMPONENT
-from logicc.torch_internals import direct_apply, is_eager, untraced
+from logicc.torch_internals import is_eager, untraced
 
 _KEPT_SHAPES = 256
-InTorch = Callable[[Sequence[Any]], Tensor]
 
 
 def _is_worked_out(node: Node) -> bool:
@@ -56,18 +56,11 @@ def _kernel_nodes(region: Region) -> list[Node]:
     return list(found)
 
 
-def _unit(tensor: Tensor, is_trained: bool) -> int | None:
+def _unit(tensor: Tensor, rank: int, is_trained: bool) -> int | None:
     """The dimension that lies next to itself in memory."""
     strides = zip(tensor.stride(), gradient_strides(tensor) if is_trained else tensor.stride())
-    dims = [dim for dim, pair in enumerate(strides) if pair == (1, 1)]
+    dims = [dim for dim, pair in enumerate(strides) if pair == (1, 1) and dim < rank]
     return max(dims, key=lambda dim: (tensor.shape[dim] > 1, dim), default=None)
-
-
-class _Launches(NamedTuple):
-    forward: Launch
-    backward: Callable[[], Launch | None] | None  # None if nothing is trained
-    trained: tuple[int, ...]  # places among the tensors
-    layouts: Sequence[tuple[object, ...]] = ()  # of the tensors, where a backward pass may read them
 
 
 class Runner:
@@ -81,6 +74,7 @@ class Runner:
         loads = [node for node in nodes if isinstance(node, Load) and not isinstance(node.source, Table | Axis)]
         self.ranks = list(dict.fromkeys((load.source, len(load.indices)) for load in loads))
         self.tensors = list(dict.fromkeys(load.source for load in loads))
+        self.loaded = len(self.tensors)
         self.sites = list({load.source: load.site for load in loads}.values())
         others = [node for node in nodes if not (_is_inside(node) or isinstance(node, Const | t.Context))]
         self.inputs = list(dict.fromkeys([*self.tensors, *others]))
@@ -89,7 +83,7 @@ class Runner:
         has_kernels = not (mode.traced or is_plain or is_foreign or isinstance(region, Plain))
         self.target = targets.target_for(mode.device) if has_kernels else None
         self.kernels: list[Kernel] = []
-        self.launches: dict[Any, _Launches | None] = {}
+        self.launches: dict[Any, Launches | None] = {}
         self.peaks: Any = None
         self.whole: Any = in_torch(region, self.inputs) if mode.traced else None
         self.tiled: tuple[Any, Any] = None, None  # the latest sizes that needed tiles, and their block
@@ -101,33 +95,32 @@ class Runner:
         if found is None:
             own = [plain(value) for value in values] if self.target and is_eager() else values
             return self(checks, *own) if any(map(operator.is_not, own, values)) else self.through_torch(checks, values)
-        if not found[0].trained:
-            return found[1].result
-        return _joined((self, *found, values[len(self.tensors) :]), *values[: len(self.tensors)])
+        launches, outcome = found
+        if not launches.trained:
+            return outcome.result
+        return joined((launches, outcome, self.again, values[self.loaded :]), *values[: self.loaded])
 
     def again(self, values: Sequence[Any]) -> Tensor:
         return self.through_torch(Checks(False), values)
 
-    def launched(self, values: Sequence[Any], checks: Checks | None = None) -> tuple[_Launches, Outcome] | None:
+    def launched(self, values: Sequence[Any], checks: Checks | None = None) -> tuple[Launches, Outcome] | None:
         """None if no kernel takes these values, or if a check fails: torch then finds the case, and words the error."""
-        if not (self.target and limits.kernels and is_eager()):
+        target, device = self.target, self.mode.device
+        if not (target and limits.kernels and is_eager()):
             return None
-        key: list[Any] = [torch.is_grad_enabled(), self.target.setting()]
+        key: tuple[Any, ...] = torch.is_grad_enabled(), target.setting()
         for value in values:
-            if isinstance(value, Tensor):
-                if not is_ordinary(value, self.mode.device):
-                    return None
+            if type(value) is int or not isinstance(value, Tensor):
+                key += (value,)
+            elif is_ordinary(value, device):
                 key += value.shape, value.stride(), value.dtype, value.requires_grad
             else:
-                key.append(value)
-        launches = self.launches.get(known := tuple(key), self)
-        if launches is self:
-            launches = self.prepared(known, values)
-        if type(launches) is not _Launches:
-            return None
-        if (
-            outcome := launches.forward.run(values[: len(self.tensors)], None, checks.last_flag if checks else None)
-        ) is None:
+                return None
+        launches = self.launches.get(key)
+        if launches is None and key not in self.launches:
+            launches = self.prepared(key, values)
+        flag = checks.last_flag if checks else None
+        if launches is None or (outcome := launches.forward.run(values[: self.loaded], None, flag)) is None:
             return None
         if outcome.has_failed is not None and checks is not None:
             checks.flag(outcome.has_failed, lambda again: self.through_torch(again, values))
@@ -140,7 +133,8 @@ class Runner:
         return {**self.context, **dict(zip(self.inputs, values))}
 
     def through_torch(self, checks: Checks, values: Sequence[Any]) -> Tensor:
-        values = [*[_readable(tensor, site) for tensor, site in zip(values, self.sites)], *values[len(self.sites) :]]
+        tensors = [_readable(*own) for own in zip(values, self.tensors, self.sites)]
+        values = [*tensors, *values[self.loaded :]]
         block = self.whole if torch.compiler.is_compiling() else self.block_for(self.known(values))
         return block.run([checks, *map(plain, values)])[0]
 
@@ -161,7 +155,7 @@ class Runner:
                 self.tiled = (budget, lengths), self.in_torch(region, self.inputs)
         return self.tiled[1]
 
-    def prepared(self, key: Any, values: Sequence[Any]) -> _Launches | None:
+    def prepared(self, key: Any, values: Sequence[Any]) -> Launches | None:
         """None if an index is outside its tensor, or a tensor is of a kind that kernels do not read."""
         with untraced(), building(self.table):
             launches = self.launches_for(self.known(values), *key[:2])
@@ -170,24 +164,29 @@ class Runner:
         self.launches[key] = launches
         return launches
 
-    def launches_for(self, known: dict[Node, Any], with_gradients: bool, setting: int) -> _Launches | None:
+    def launches_for(self, known: dict[Node, Any], with_gradients: bool, setting: int) -> Launches | None:
         assert self.target
         tensors = [known[node] for node in self.tensors]
-        if any(known[node].dim() != rank or known[node].dtype not in STORED for node, rank in self.ranks):
+        ranks = {node: 1 if is_column(node) else known[node].dim() for node in self.tensors}
+        if any(ranks[node] != rank or known[node].dtype not in STORED for node, rank in self.ranks):
             return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):
             is_trained = with_gradients and tensor.requires_grad and not hasattr(self.region, "count")
-            forms[node] = Form(tensor.dtype, tensor.dim(), _unit(tensor, is_trained), is_trained)
+            forms[node] = Form(tensor.dtype, ranks[node], _unit(tensor, ranks[node], is_trained), is_trained)
         # What is kept for later calls has the tensors' shapes, but none of their memory.
         known = {node: _shape_of(value) if isinstance(value, Tensor) else value for node, value in known.items()}
         real = real_of(self.mode.dtype, *[known[node] for node in self.tensors if t.sets_precision(node)])
         settled = frozenset([node for node in self.questions if size_in(known, getattr(node, "size", node)) == 1])
         facts = Facts(known, forms, settled, real, self.target.lanes(real), False, setting)
         trained = tuple([place for place, form in enumerate(forms.values()) if form.trained])
-        forward = self.launch(Job.BOTH if trained and not self.region.dims else Job.VALUE, facts)
+        if trained and not self.region.dims:
+            forward = self.launch(Job.BOTH, facts)
+        else:
+            untrained = {node: form._replace(trained=False) for node, form in forms.items()}
+            forward = self.launch(Job.VALUE, replace(facts, forms=untrained))
         if forward is None or not (trained and forward.kernel.dtype.is_floating_point):
-            return None if forward is None else _Launches(forward, None, ())
+            return None if forward is None else Launches(forward, self.mode.device)
         found: list[Launch | None] = [forward] * (forward.kernel.job is Job.BOTH)
 
         def backward() -> Launch | None:
@@ -196,7 +195,7 @@ class Runner:
                     found.append(self.launch(Job.GRADIENT, facts))
             return found[0]
 
-        return _Launches(forward, backward, trained, _layouts(tensors))
+        return Launches(forward, self.mode.device, trained, backward, layouts_of(tensors))
 
     def launch(self, job: Job, facts: Facts) -> Launch | None:
         assert self.target
@@ -210,11 +209,14 @@ class Runner:
         return self.target.launch(kernel, facts) if kernel.fits(facts) else None
 
 
-def _layouts(tensors: Sequence[Tensor]) -> list[tuple[object, ...]]:
-    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+def is_column(node: Node) -> bool:
+    """Whether a node is one number for each row of a model's call. A runner also takes that in shape (rows, 1)."""
+    return isinstance(node, t.Output) and node.selectors == 0 and len(node.call.dims) == 1
 
 
-def _readable(tensor: Tensor, site: Site) -> Tensor:
+def _readable(tensor: Tensor, node: Node, site: Site) -> Tensor:
+    if tensor.dim() == 2 and is_column(node):
+        tensor = tensor.squeeze(1)
     if tensor.is_complex() or tensor.is_quantized:
         raise site.error(f"This reads a tensor of {tensor.dtype}, but a rule needs real numbers. Convert it first.")
     return tensor if tensor.dtype in STORED else algebra.widened(tensor)
@@ -225,60 +227,3 @@ def _shape_of(tensor: Tensor) -> Tensor:
     return shape.requires_grad_(tensor.requires_grad)
 
 
-class _Gradient(torch.autograd.Function):
-    """Joins a kernel's result to the graph. A scalar's gradient is known by then, and is only handed over."""
-
-    @staticmethod
-    def forward(context: Any, call: tuple[Runner, _Launches, Outcome, Sequence[Any]], *tensors: Tensor) -> Tensor:
-        context.runner, context.launches, outcome, context.others = call
-        context.found = outcome.gradients, outcome.factor
-        context.save_for_backward(*tensors)
-        return outcome.result
-
-    @staticmethod
-    def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
-        runner, launches = context.runner, context.launches
-        is_plain = not torch.is_grad_enabled() and is_eager() and is_ordinary(arriving, runner.mode.device)
-        tensors = () if is_plain and not arriving.dim() and context.found else context.saved_tensors
-        gradients: Sequence[Any] | None = _by_kernel(context, tensors, launches, arriving) if is_plain else None
-        if gradients is None:
-            gradients = through_torch(runner.again, tensors, context.others, launches.trained, arriving)
-        results: list[Tensor | None] = [None] * len(context.needs_input_grad)
-        for place, gradient in zip(launches.trained, gradients):
-            results[place + 1] = gradient
-        return tuple(results)
-
-
-_joined = direct_apply(_Gradient)
-
-
-def _by_kernel(context: Any, tensors: Sequence[Tensor], launches: _Launches, arriving: Tensor) -> list[Tensor] | None:
-    if tensors and _layouts(tensors) != launches.layouts:
-        return None  # a hook on saved tensors has packed them, and a launch would read past their ends
-    if arriving.dim():
-        launch = launches.backward()  # type: ignore[misc]
-        outcome = launch and launch.run(tensors, arriving)
-        return outcome.gradients if outcome else None
-    # Autograd may keep these tensors as they are, so a second backward pass computes its own.
-    found, context.found = context.found, None
-    if found is None:
-        if (outcome := launches.forward.run(tensors)) is None:
-            return None
-        found = outcome.gradients, outcome.factor
-    launches.forward.scale(found[0], found[1], arriving)
-    return found[0]
-
-
-def through_torch(
-    in_torch: InTorch, tensors: Sequence[Tensor], others: Sequence[Any], trained: Sequence[int], arriving: Tensor
-) -> Sequence[Any]:
-    """A gradient that can be differentiated again."""
-    again = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Views, so that each gets only the gradient that reaches it directly.
-        tensors = [tensor.view_as(tensor) for tensor in tensors]
-        result = in_torch([*tensors, *others])
-        if not result.requires_grad:
-            return [None] * len(trained)
-        inputs = [tensors[place] for place in trained]
-        return torch.autograd.grad(result, inputs, arriving, create_graph=again, allow_unused=True)

@@ -171,12 +171,26 @@ def _for_selectors(values: Tensor, reader: Model, selectors: int, site: Site) ->
     return values if axis is None or axis == selectors else values.movedim(axis, -1)
 
 
+def _is_table(result: Tensor, reader: Model, classes: int | None, sizes: tuple[int, ...]) -> bool:
+    """Whether it is a float32 matrix that `output` would give as it is."""
+    shape = result.shape
+    is_matrix = len(shape) == 2 and shape[:1] == sizes and classes in (None, shape[1])
+    return is_matrix and result.dtype is torch.float32 and reader.output is None and reader.dim is None
+
+
+def column(result: Any, reader: Model, selectors: int, classes: int | None, sizes: tuple[int], site: Site) -> Tensor:
+    """`output` with no selectors, which may keep a last axis of size 1."""
+    is_plain = type(result) is Tensor and result.dtype is torch.float32 and reader.output is None and reader.dim is None
+    if is_plain and result.shape in ((sizes[0], 1), sizes):
+        return result
+    return output(result, reader, selectors, classes, sizes, site)
+
+
 def output(result: Any, reader: Model, selectors: int | None, classes: int | None, sizes: Any, site: Site) -> Tensor:
     """The result with the call's dimensions in front, checked against the selectors that index it."""
-    if type(result) is Tensor and selectors == 0 and len(sizes) == 1 and result.dtype is torch.float32:
-        if reader.output is None and reader.dim is None and result.shape in (sizes, (sizes[0], 1)):
-            return result if result.dim() == 1 else result.squeeze(1)  # common, and then time counts most
-    elif type(result) is Pieces:
+    if type(result) is Tensor and selectors == 1 and _is_table(result, reader, classes, sizes):
+        return result  # common, and then time counts most
+    if type(result) is Pieces:
         return torch.cat([output(piece, reader, selectors, classes, (-1, *sizes[1:]), site) for piece in result])
     if type(result) in (int, float, bool) and selectors is None and not sizes:  # a function of plain values
         return torch.tensor(result)

@@ -17,6 +17,8 @@ from logicc.torch_internals import (
     is_transformed,
 )
 
+ORDINARY = (Tensor, torch.nn.Parameter)
+
 
 def can_peek(tensor: Tensor) -> bool:
     """Whether reading a value costs nothing: no device to wait for, and no tracer watching."""
@@ -25,14 +27,14 @@ def can_peek(tensor: Tensor) -> bool:
 
 def is_ordinary(tensor: Tensor, device: torch.device) -> bool:
     """Whether a tensor's entries lie in the memory of that device, where its strides say."""
-    if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.device != device or not has_storage(tensor):
+    if type(tensor) not in ORDINARY or tensor.device != device or not has_storage(tensor):
         return False
     return not tensor.is_neg() and (tensor.data_ptr() != 0 or tensor.numel() == 0)
 
 
 def plain(value: Any) -> Any:
     """A tensor of a subclass as an ordinary one, with the same gradient. A DTensor's shards are gathered."""
-    if not isinstance(value, Tensor) or type(value) in (Tensor, torch.nn.Parameter) or torch.compiler.is_compiling():
+    if not isinstance(value, Tensor) or type(value) in ORDINARY or torch.compiler.is_compiling():
         return value
     if is_dtensor(value):
         return plain(value.full_tensor().clone())  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logicc.budgets import limits
 from logicc.compiler.runtime import collectives
-from logicc.compiler.runtime.execution import is_exporting, is_for_this_process, is_traced
+from logicc.compiler.runtime.execution import ORDINARY, is_exporting, is_for_this_process, is_traced
 from logicc.data.columns import Column
 from logicc.data.vocabulary import Vocabulary
 from logicc.errors import LogicError
@@ -22,7 +22,6 @@ from logicc.logic.tree import Expr, Held, normal_name
 from logicc.torch_internals import holds_its_values, is_dtensor, is_jit_traced
 
 _CPU = torch.device("cpu")
-_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 class Mode(NamedTuple):
@@ -184,7 +183,7 @@ class Inputs:
         entry = self.entries.get(id(tensor))
         if entry is None:
             slot, shape = self.note(tensor), tensor.shape
-            if type(tensor) not in _ORDINARY and not (holds_its_values(tensor) or is_dtensor(tensor)):
+            if type(tensor) not in ORDINARY and not (holds_its_values(tensor) or is_dtensor(tensor)):
                 self.traced = True
             if shape:
                 first = self.lengths.setdefault(shape[0], slot)

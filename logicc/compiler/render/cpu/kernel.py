@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -22,9 +24,12 @@ from logicc.compiler.schedule.blocks import Nest, Step
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.kernel import Job, scheduled
 from logicc.compiler.schedule.lanes import choose_lanes
+from logicc.torch_internals import untraced
 
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _CPU = torch.device("cpu")
+with untraced():
+    _BYTES = torch.empty(0, dtype=torch.uint8, device=_CPU)
 STEPS_PER_THREAD = 100_000  # of vector operations, under which waking a thread costs more than it saves
 
 
@@ -73,28 +78,23 @@ class CpuLaunch(Launch):
         self.scratch = scratch if self.threads > 1 or kernel.has_buffers else 0
         trained = [facts.values[node] for node, form in facts.forms.items() if form.trained]
         self.gradients = [gradient_maker(tensor, _CPU) for tensor in trained]
+        like = torch.empty((), dtype=kernel.dtype, device=_CPU)
+        self.result = partial(like.new_empty, self.shape) if self.shape else partial(torch.empty_like, like)
 
     def run(
         self, tensors: Sequence[Tensor], arriving: Tensor | None = None, flag: Tensor | None = None
     ) -> Outcome | None:
-        kernel, second, scratch = self.kernel, None, None
+        kernel, second = self.kernel, None
         if self.count:
             result = torch.full((*self.shape, self.count), -1, device=_CPU)
             second = torch.full(result.shape, -torch.inf, dtype=kernel.real, device=_CPU)
-        elif arriving is None:
-            result = torch.empty(self.shape, dtype=kernel.dtype, device=_CPU)
         else:
-            result = arriving.to(kernel.real).contiguous()
-        if self.scratch:
-            scratch = torch.empty(self.scratch, dtype=torch.uint8, device=_CPU)
-        first = (
-            0 if scratch is None else scratch.data_ptr(),
-            result.data_ptr(),
-            0 if second is None else second.data_ptr(),
-        )
-        gradients = [make() for make in self.gradients]
+            result = self.result() if arriving is None else arriving.to(kernel.real).contiguous()
+        scratch = _BYTES.new_empty(self.scratch) if self.scratch else result
+        first = scratch.data_ptr(), result.data_ptr(), 0 if second is None else second.data_ptr()
+        gradients = list(map(operator.call, self.gradients))
         if self.threads == 1:
-            pointers = kernel.pack(*first, 0, *map(Tensor.data_ptr, tensors), *map(Tensor.data_ptr, gradients))
+            pointers = kernel.pack(*first, 0, *map(Tensor.data_ptr, (*tensors, *gradients)))
             factor = kernel.function(self.numbers, pointers, 0, 1)
             return None if factor == FAILED else Outcome(result, gradients, factor)
         copies = [gradients] + [

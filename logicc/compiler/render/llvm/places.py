@@ -32,8 +32,8 @@ def gradient_strides(tensor: Tensor) -> tuple[int, ...]:
 
 
 def gradient_maker(tensor: Tensor, device: torch.device) -> Callable[[], Tensor]:
-    dtype = widened(tensor.dtype)
-    return partial(torch.empty_strided, tuple(tensor.shape), gradient_strides(tensor), dtype=dtype, device=device)
+    like = torch.empty(0, dtype=widened(tensor.dtype), device=device)  # quicker than passing these in each call
+    return partial(like.new_empty_strided, tuple(tensor.shape), gradient_strides(tensor))
 
 
 def _gradient_entries(tensor: Node, facts: Facts) -> int:

@@ -1,0 +1,93 @@
+"""Joins a kernel's result to autograd's graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.render.llvm.kernel import Launch, Outcome
+from logicc.compiler.runtime.execution import is_ordinary
+from logicc.torch_internals import direct_apply, is_eager
+
+InTorch = Callable[[Sequence[Any]], Tensor]
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+
+
+def layouts_of(tensors: Sequence[Tensor]) -> list[Layout]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+class Launches:
+    """Both passes of a region, for tensors of certain layouts. `trained` has places among those."""
+
+    def __init__(
+        self,
+        forward: Launch,
+        device: torch.device,
+        trained: tuple[int, ...] = (),
+        backward: Callable[[], Launch | None] = lambda: None,
+        layouts: Sequence[Layout] = (),
+    ) -> None:
+        self.forward, self.backward = forward, backward
+        self.device, self.trained, self.layouts = device, trained, layouts
+        # From the gradients and a last None, to what autograd wants: an entry for each input of the function.
+        self.for_inputs = itemgetter(-1, *[trained.index(i) if i in trained else -1 for i in range(len(layouts))])
+
+
+class _Gradient(torch.autograd.Function):
+    """A scalar's gradient is known after the forward pass, and is only handed over."""
+
+    @staticmethod
+    def forward(context: Any, call: tuple[Launches, Outcome, InTorch, Sequence[Any]], *tensors: Tensor) -> Tensor:
+        launches, outcome, in_torch, others = call
+        context.call = launches, in_torch, others, [(outcome.gradients, outcome.factor)] if outcome.gradients else []
+        context.save_for_backward(*tensors)
+        return outcome.result
+
+    @staticmethod
+    def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
+        launches, in_torch, others, unused = context.call
+        gradients: Sequence[Tensor | None] | None = None
+        if not torch.is_grad_enabled() and is_eager() and is_ordinary(arriving, launches.device):
+            if unused and not arriving.dim():
+                # Autograd may keep these tensors as they are, so a second backward pass computes its own.
+                found, factor = unused.pop()
+                launches.forward.scale(found, factor, arriving)
+                return launches.for_inputs((*found, None))
+            gradients = _by_kernel(context.saved_tensors, launches, arriving)
+        if gradients is None:
+            gradients = through_torch(in_torch, context.saved_tensors, others, launches.trained, arriving)
+        return launches.for_inputs((*gradients, None))
+
+
+joined = direct_apply(_Gradient)
+
+
+def _by_kernel(tensors: Sequence[Tensor], launches: Launches, arriving: Tensor) -> list[Tensor] | None:
+    if layouts_of(tensors) != launches.layouts:
+        return None  # a hook on saved tensors has packed them, and a launch would read past their ends
+    if arriving.dim():
+        launch = launches.backward()
+        outcome = launch and launch.run(tensors, arriving)
+    elif outcome := launches.forward.run(tensors):
+        launches.forward.scale(outcome.gradients, outcome.factor, arriving)
+    return outcome.gradients if outcome else None
+
+
+def through_torch(
+    in_torch: InTorch, tensors: Sequence[Tensor], others: Sequence[Any], trained: Sequence[int], arriving: Tensor
+) -> Sequence[Tensor | None]:
+    """A gradient that can be differentiated again."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Views, so that each gets only the gradient that reaches it directly.
+        tensors = [tensor.view_as(tensor) for tensor in tensors]
+        result = in_torch([*tensors, *others])
+        if not result.requires_grad:
+            return [None] * len(trained)
+        inputs = [tensors[place] for place in trained]
+        return torch.autograd.grad(result, inputs, arriving, create_graph=again, allow_unused=True)
