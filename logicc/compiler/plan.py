@@ -187,7 +187,8 @@ class _Steps:
         terms = Renderer(self.whole, given, self.layout)
         refs = [terms.value(leaf) for leaf in given]
         model, dims = self.whole(node.model), node.dims
-        if len(dims) == 1 and node.layout[2] == (calls.ROWS,) * len(refs) and all(ref.axes for ref in refs):
+        is_flat = len(dims) == 1 and list(node.layout[2]) == kinds
+        if is_flat and all(ref.axes or kind == calls.VALUE for ref, kind in zip(refs, kinds)):
             return Step(Model.run, [model, *[ref.step for ref in refs]])
         leaves = [
             ref.step if kind == calls.VALUE else terms.layout.aligned(terms.tensor(leaf), dims, True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from threading import RLock, get_ident
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -90,7 +89,7 @@ def ending(model: Any) -> str | int | None:
         *_, last = last._modules.values()
     if type(last) is nn.Linear:
         return last.out_features
-    if type(last) is FunctionType:
+    if kind_of(last) is None and type(last).__name__ not in internals.WRAPPERS and not isinstance(last, Scored):
         return None
     last = last_layer(last)
     kind = kind_of(last)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.planner import Member
 from logicc.compiler.resolve.environment import ONE_INPUT
 from logicc.compiler.runtime.execution import is_traced, sent
-from logicc.compiler.runtime.signature import Inputs
+from logicc.compiler.runtime.signature import Inputs, Key
 from logicc.compiler.semantics.meanings import Meanings
 from logicc.compiler.semantics.quantities import Sum
 from logicc.data.columns import is_frame
@@ -28,11 +29,13 @@ from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
 from logicc.losses.logic_loss import LogicLoss, PostProcessing
 from logicc.losses.multiplier import Multiplier
+from logicc.losses.repeats import Repeats
 from logicc.losses.weights import check_weight
 from logicc.tnorms.families import not_below_zero
 from logicc.torch_internals import outside_the_graph
 
 _OPTIONS = frozenset(LOSS_OPTIONS)
+_MANY = 3  # members, from which it is quicker to recognise a call than to describe it
 _NO_BINDINGS: Mapping[str, Any] = {}
 
 
@@ -126,6 +129,7 @@ class CombinedLoss(Planned):
         ):
             raise LogicError("CombinedLoss takes a dict of one or more named losses, and a dict of weights.")
         self.names, self.normalize = tuple(losses), normalize
+        self._repeats = Repeats()
         self._check_names(weights or {}, "weights")
         self.losses, self.weights = _ByName(self.names), _ByName(self.names)
         for name, loss in losses.items():
@@ -135,6 +139,12 @@ class CombinedLoss(Planned):
             if isinstance(weight, nn.Module) and not isinstance(weight, Multiplier):
                 raise LogicError(f"The weight of {name} must be a number, an nn.Parameter or a Multiplier.")
             self.losses[name], self.weights[name] = loss, weight
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_repeats"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "_repeats": Repeats()})
 
     def _check_names(self, given: Any, what: str) -> None:
         for name in given:
@@ -154,8 +164,17 @@ class CombinedLoss(Planned):
         bindings: Mapping[str, Any],
         options: dict[str, Any],
         counted: Sequence[str] = (),
-    ) -> Any:
+    ) -> Key:
         """If any members' cases are `counted`, each result is three numbers."""
+        described = partial(self._described, inputs, join, bindings, options, counted)
+        if inputs.traced or len(self.names) < _MANY or options and set(map(type, options.values())) != {str}:
+            return described()
+        members: Any = self._modules["losses"]._modules.values()  # type: ignore[union-attr]
+        return self._repeats.key(inputs, members, bindings, (join, *options.items(), *counted), described)
+
+    def _described(
+        self, inputs: Inputs, join: Any, bindings: Mapping[str, Any], options: dict[str, Any], counted: Sequence[str]
+    ) -> Key:
         if not options.keys() <= _OPTIONS or not isinstance(bindings, (dict, Mapping)):
             raise LogicError(
                 f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. "

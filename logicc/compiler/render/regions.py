@@ -225,5 +225,3 @@ def _readable(tensor: Tensor, node: Node, site: Site) -> Tensor:
 def _shape_of(tensor: Tensor) -> Tensor:
     shape = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
     return shape.requires_grad_(tensor.requires_grad)
-
-

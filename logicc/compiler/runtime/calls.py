@@ -171,11 +171,11 @@ def _for_selectors(values: Tensor, reader: Model, selectors: int, site: Site) ->
     return values if axis is None or axis == selectors else values.movedim(axis, -1)
 
 
-def _is_table(result: Tensor, reader: Model, classes: int | None, sizes: tuple[int, ...]) -> bool:
-    """Whether it is a float32 matrix that `output` would give as it is."""
+def _is_as_wanted(result: Tensor, reader: Model, selectors: int, classes: int | None, sizes: tuple[int, ...]) -> bool:
+    """Whether it is a float32 vector or matrix that `output` would give as it is."""
     shape = result.shape
-    is_matrix = len(shape) == 2 and shape[:1] == sizes and classes in (None, shape[1])
-    return is_matrix and result.dtype is torch.float32 and reader.output is None and reader.dim is None
+    fits = len(shape) == selectors + 1 <= 2 and shape[:1] == sizes and classes in (None, shape[-1])
+    return fits and result.dtype is torch.float32 and reader.output is None and reader.dim is None
 
 
 def column(result: Any, reader: Model, selectors: int, classes: int | None, sizes: tuple[int], site: Site) -> Tensor:
@@ -188,7 +188,7 @@ def column(result: Any, reader: Model, selectors: int, classes: int | None, size
 
 def output(result: Any, reader: Model, selectors: int | None, classes: int | None, sizes: Any, site: Site) -> Tensor:
     """The result with the call's dimensions in front, checked against the selectors that index it."""
-    if type(result) is Tensor and selectors == 1 and _is_table(result, reader, classes, sizes):
+    if type(result) is Tensor and selectors is not None and _is_as_wanted(result, reader, selectors, classes, sizes):
         return result  # common, and then time counts most
     if type(result) is Pieces:
         return torch.cat([output(piece, reader, selectors, classes, (-1, *sizes[1:]), site) for piece in result])

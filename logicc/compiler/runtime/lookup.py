@@ -111,6 +111,11 @@ def checked_index(n: int, term: Tensor, length: int | None, checks: Checks, site
     if index.is_floating_point():
         checks.require(index == index.round(), index, not_whole, (), site)
     index = index.long()
+    if length is not None and checks.immediate and index.numel():  # one pass, where the answer costs no wait
+        index = index.contiguous()
+        low, high = index.aminmax()
+        if low.item() >= 0 and high.item() < length:
+            return index
     if length is not None:
         checks.require((index >= 0) & (index < length), index, outside, (length,), site)
     return index

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from logicc.budgets import limits
 from logicc.compiler.runtime import collectives
-from logicc.compiler.runtime.execution import ORDINARY, is_exporting, is_for_this_process, is_traced
+from logicc.compiler.runtime.execution import ORDINARY, is_exporting, is_for_this_process
 from logicc.data.columns import Column
 from logicc.data.vocabulary import Vocabulary
 from logicc.errors import LogicError
@@ -19,9 +19,10 @@ from logicc.grounding.constant import rows_of, to_tensor
 from logicc.logic.quantifiers import read_values, types_of
 from logicc.logic.symbols import Individuals
 from logicc.logic.tree import Expr, Held, normal_name
-from logicc.torch_internals import holds_its_values, is_dtensor, is_jit_traced
+from logicc.torch_internals import holds_its_values, is_dtensor, is_jit_traced, is_transformed
 
 _CPU = torch.device("cpu")
+Key = tuple[Any, ...]  # of a plan
 
 
 class Mode(NamedTuple):
@@ -77,7 +78,7 @@ class Inputs:
     def __init__(self, first: Iterable[Any] = ()) -> None:
         self.values: list[Any] = list(first)
         self.compiling = torch.compiler.is_compiling()
-        self.traced = self.compiling or is_traced()
+        self.traced = self.compiling or is_transformed()
         if not self.compiling and is_jit_traced():
             raise LogicError(
                 "torch.jit.trace would fix a rule's sizes and drop its checks, so it is not supported. "
@@ -88,7 +89,7 @@ class Inputs:
         self.entries: dict[int, tuple[Any, ...]] = {}
         self.lengths: dict[Any, int] = {}
 
-    def key(self, *parts: Any, join: Any = None) -> tuple[Any, ...]:
+    def key(self, *parts: Any, join: Any = None) -> Key:
         """All that a plan depends on: the fields of `Mode`, how the members' results are joined, and their parts."""
         if self.followers:
             self.follow()

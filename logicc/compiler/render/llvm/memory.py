@@ -17,6 +17,7 @@ STORED = {
     torch.uint8: "i8", torch.int8: "i8", torch.int16: "i16", torch.int32: SHORT, torch.int64: INT,
 }  # fmt: skip
 DTYPES = {BOOL: torch.bool, INT: torch.int64, FLOAT: torch.float32, DOUBLE: torch.float64}
+_READ_AHEAD = 1024  # bytes
 
 
 class Index(NamedTuple):
@@ -105,6 +106,8 @@ class Memory:
         mask, masks = self._mask(place, active), w.kind(BOOL, True)
         if place.offsets is None:
             name, pointers = f"@llvm.masked.load.{w.suffix(stored, True)}.p0", f"ptr {place.pointer}"
+            if not self.is_buffer:
+                _prefetch(w, place.pointer)
         else:
             name, pointers = f"@llvm.masked.gather.{w.suffix(stored, True)}.v{w.lanes}p0", self._pointers(place)
         w.declarations.add(f"declare {kind} {name}({pointers.rpartition(' ')[0]}, i32, {masks}, {kind})")
@@ -176,3 +179,10 @@ class Memory:
 def clear(w: Writer, pointer: str, size: Value) -> None:
     w.declarations.add("declare void @llvm.memset.p0.i64(ptr, i8, i64, i1)")
     w.lines.append(f"call void @llvm.memset.p0.i64(ptr {pointer}, i8 0, i64 {size.text}, i1 false)")
+
+
+def _prefetch(w: Writer, pointer: str) -> None:
+    """Some processors do not read ahead of masked loads by themselves. This is only a hint, so any address will do."""
+    w.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+    ahead = w.pure(f"getelementptr i8, ptr {pointer}, i64 {_READ_AHEAD}")
+    w.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")

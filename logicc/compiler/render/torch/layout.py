@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -72,11 +72,17 @@ class Layout:
         return step if len(ref.axes) == len(axes) else self.emit(_expanded, step, *[self.size(a.size) for a in axes])
 
     def read(
-        self, source: Step, indices: Sequence[Node], value: Callable[[Node], Ref], site: Site, whole: Axes = ()
+        self,
+        source: Step,
+        indices: Sequence[Node],
+        value: Callable[[Node], Ref],
+        site: Site,
+        whole: Axes = (),
+        covered: Container[int] = (),
     ) -> Ref:
         """`value` gives an index that is neither a constant nor a run along an axis. Such an index is clamped.
 
-        The dimensions after those of `indices` are known to be the axes `whole`.
+        The dimensions after those of `indices` are the axes `whole`. The `covered` ones are read in full.
         """
         known, indices = len(indices), (*indices, *whole)
         dims = list(range(len(indices)))
@@ -89,7 +95,7 @@ class Layout:
         for place, index in enumerate([indices[dim] for dim in dims]):
             if isinstance(index, Axis | t.Offset):
                 axis, start = (index, 0) if isinstance(index, Axis) else (index.base, self.size(index.start))
-                if dims[place] < known:
+                if dims[place] < known and dims[place] not in covered:
                     source = self.emit(lookup.window, source, place, start, self.size(axis.size), site)
                 if axis not in views.values():
                     views[place] = axis

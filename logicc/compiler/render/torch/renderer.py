@@ -80,6 +80,14 @@ def _ranked(count: int, merged: int, guard: Tensor | None, keys: Tensor) -> Tens
     return best_cases(count, None if guard is None else leading(guard, dims), leading(keys, dims)).movedim(0, -1)
 
 
+def _known_sizes(source: Node) -> Sequence[Node]:
+    """Of the dimensions that it is sure to have."""
+    if isinstance(source, Table):
+        return b.table_shape(source)
+    rank = len(source.call.dims) + (source.selectors or 0) if isinstance(source, t.Output) else t.rank_of(source)
+    return [t.size_of(source, dim) for dim in range(rank or 0)]
+
+
 class Renderer:
     """`whole` gives the step of a whole tensor or a size. Steps that an `earlier` layout made are not made again."""
 
@@ -131,14 +139,14 @@ class Renderer:
         match node:
             case Apply():
                 return self.applied(node)
-            case Load(Table() | Axis() as source, indices, field):
+            case Load(Table() | Axis() as source, _, field):
                 fields, free = self.table(source)
-                return self.values.get(node) or self.layout.read(fields[field], indices, self.tensor, node.site, free)
-            case Load(source, indices):
-                found = self.layout.read(self.whole(source), indices, self.tensor, node.site)
+                return self.values.get(node) or self.read(fields[field], node, free)
+            case Load(source):
+                found = self.read(self.whole(source), node)
                 return Ref(self.emit(algebra.widened, found.step), found.axes)
-            case t.Select(source, indices, site):
-                return self.layout.read(self.whole(source), indices, self.tensor, site or Site.NOWHERE)
+            case t.Select(source):
+                return self.read(self.whole(source), node)
             case Reduce():
                 return self.reduced(node)
             case Check(holds, value, shown, describe, details, site):
@@ -172,6 +180,11 @@ class Renderer:
                 return Ref(self.emit(kernels.positions, self.whole(axis.size), start, self.device), (axis,))
         return Ref(self.whole(node), (), isinstance(node, Const | t.Size | t.Context))
 
+    def read(self, source: Step, node: Load | t.Select, free: Axes = ()) -> Ref:
+        sizes = _known_sizes(node.source)
+        covered = [dim for dim, (i, size) in enumerate(zip(node.indices, sizes)) if type(i) is Axis and i.size is size]
+        return self.layout.read(source, node.indices, self.tensor, node.site or Site.NOWHERE, free, covered)
+
     def axes_of(self, refs: Sequence[Ref]) -> Axes:
         """In the order of an operand that has them all, which then needs no step."""
         axes = {axis for ref in refs for axis in ref.axes}
@@ -181,7 +194,7 @@ class Renderer:
         op, operands = node.op, node.operands
         load = operands[0] if op is Op.NE and operands[1] is t.const(False) else None
         if isinstance(load, Load) and not isinstance(load.source, Table | Axis):  # Booleans need not be widened first
-            found = self.layout.read(self.whole(load.source), load.indices, self.tensor, load.site)
+            found = self.read(self.whole(load.source), load)
             return Ref(self.emit(Tensor.bool, found.step), found.axes)
         refs = [self.value(operand) for operand in operands]
         first = int(op in (Op.SELECT, Op.RARELY))
