@@ -18,6 +18,7 @@ from scenarios import IN_ONE_GRAPH
 import logicc as lc
 from logicc.compiler.render import targets
 from logicc.compiler.render.cuda import driver as real_driver
+from logicc.compiler.render.cuda import emitter
 from logicc.compiler.render.cuda import teams as cuda_teams
 from logicc.compiler.schedule import teams
 
@@ -98,6 +99,23 @@ def test_circuits_and_chains(driver, any_teams, limits):
     assert_as_in_torch(driver, loss, values)
     decoded, limits.kernels = loss.decode(**values), False
     torch.testing.assert_close(decoded, loss.decode(**values))
+
+
+@pytest.mark.parametrize("name", ["labels", "pairs", "best cases", "triples"])
+def test_a_thread_takes_several_cases_at_a_time(driver, monkeypatch, name):
+    monkeypatch.setattr(emitter, "_NARROW_SUM", 2)
+    monkeypatch.setattr(teams.Planner, "of_split", _alone(teams.Planner.of_split))
+    assert_as_in_torch(driver, loss_of(name, tnorm="godel" if name == "pairs" else None), RULES[name][1]())
+
+
+def _alone(of_split):
+    """Makes the planner give each case to a team of four threads, which then has many cases of the loops inside."""
+
+    def choice(planner, nest, team, part, *rest):
+        found = of_split(planner, nest, team, part, *rest)
+        return found._replace(cost=found.cost + 1e9 * (part != (4 if team > 4 else 1)))
+
+    return choice
 
 
 @pytest.mark.parametrize("text", ["at_most 3 i where M(i): Y(i)", "~(exactly 19 i: Y(i) | Y(i + 1))"])

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
+from logicc.compiler.graph import tensors as t
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import AddTo, Buffer, Check, Filled, Offer, Reduce, Region, Slopes, Store
+from logicc.compiler.ir.nodes import AddTo, Buffer, Check, Filled, Load, Offer, Reduce, Region, Slopes, Store
 from logicc.compiler.render.cuda.places import MOST_SLOTS, CudaPlaces
 from logicc.compiler.render.cuda.teams import FACTOR, FAILED, SPARE, Team
-from logicc.compiler.render.cuda.writer import CudaWriter
+from logicc.compiler.render.cuda.writer import ONCE, CudaWriter
 from logicc.compiler.render.llvm import arguments, operations
 from logicc.compiler.render.llvm.emitter import Emitter, Scope
 from logicc.compiler.render.llvm.writer import BOOL, INT, Value
@@ -19,6 +20,11 @@ from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import memory_of
 from logicc.compiler.schedule.teams import BLOCK, Sizes, splits
 from logicc.compiler.schedule.types import widened
+
+Span = tuple[Value, Value, Value | int]  # a start, a stop and a step
+_USUAL_THREADS = 2**17  # of a large card
+_AT_ONCE, _NARROW_SUM = 4, 32  # cases: whose loads are under way together, and that are added up in float32
+_MOST_UNROLLED = 100  # steps
 
 
 def _additions(step: Step) -> list[AddTo]:
@@ -35,6 +41,7 @@ class CudaEmitter(Emitter):
         """`reports` is false where an earlier kernel has made the same checks."""
         super().__init__(CudaPlaces(region, steps, facts))
         self.sizes, self.is_deterministic, self.teams = sizes, is_deterministic, self.places.teams
+        self.fetched: dict[Load, Value] = {}
         w, places, control = self.w, self.places, self.teams.control
         self.outcome = self.teams.at(control, "i8", FACTOR)
         w.lines.append(f"%spare = getelementptr i8, ptr {control}, i64 {SPARE}")
@@ -118,7 +125,56 @@ class CudaEmitter(Emitter):
             self.teams.barrier(BLOCK)
             self.places.shared_bytes = before
 
-    def share(self, nest: Nest, size: Value, outer: Scope) -> tuple[Value, Value, Value | int]:
+    def cases(self, nest: Nest, outer: Scope, span: Span, state: list[Value]) -> None:
+        """A thread with many cases takes a few at a time: most cards are slow in float64, and all wait for loads."""
+        w, (start, stop, step), (around, team) = self.w, span, self.teams.stack[-2:]
+        each = self.facts.length(nest.axis) * team.size / min(around.size, _USUAL_THREADS)
+        if team.size > 1 or not team.is_split or each < _NARROW_SUM or self.while_unknown(nest, outer, state):
+            super().cases(nest, outer, span, state)
+            return
+        if loads := self.known_ahead(nest):
+            super().cases(nest, outer, (self.unrolled(nest, outer, span, state, loads), stop, step), state)
+            return
+        stride = w.binary("mul", step, _NARROW_SUM)
+        with w.loop(start, stop, stride, state) as first, self.apart(nest, state, False) as part:
+            super().cases(nest, outer, (first, w.call("smin", w.binary("add", first, stride), stop), step), part)
+
+    def unrolled(self, nest: Nest, outer: Scope, span: Span, state: list[Value], loads: Sequence[Load]) -> Value:
+        """Gives the position at which too few cases are left."""
+        w, known, (start, stop, step) = self.w, self.values, span
+        carried, stride = [start, *state], w.binary("mul", step, _AT_ONCE)
+        with w.loop(start, w.binary("sub", stop, w.binary("sub", stride, step)), stride, carried) as first:
+            places, fetched = [w.binary("add", first, w.binary("mul", step, i)) for i in range(_AT_ONCE)], []
+            for place in places:
+                self.values = known | {nest.axis: place}
+                fetched.append({node: self.load(node, outer) for node in loads})
+            totals = carried[1:]
+            with self.apart(nest, totals, False) as part:
+                for place, self.fetched in zip(places, fetched):
+                    self.values = dict(known)
+                    super().cases(nest, outer, (place, stop, ONCE), part)
+            carried[:] = w.binary("add", first, stride), *totals
+        self.values, self.fetched, state[:] = known, {}, carried[1:]
+        return carried[0]
+
+    def known_ahead(self, nest: Nest) -> list[Load]:
+        """The loads of a short loop that several cases can start before the first is done."""
+        nodes = list(nodes_in([nest]))
+        has_loops = any(isinstance(step, Nest) and step.axis.rank != t.TILE for step in nest.steps)
+        if has_loops or len(nodes) > _MOST_UNROLLED or any(isinstance(node, Buffer) for node in nodes):
+            return []
+        return [
+            step
+            for step in nest.steps
+            if isinstance(step, Load)
+            and not isinstance(memory_of(step), Buffer)
+            and all(isinstance(index, t.Const | t.Axis | t.Offset) or index in self.values for index in step.indices)
+        ]
+
+    def load(self, node: Load, scope: Scope) -> Value:
+        return self.fetched.get(node) or super().load(node, scope)
+
+    def share(self, nest: Nest, size: Value, outer: Scope) -> Span:
         w, teams, team = self.w, self.teams, Team(self.sizes[nest], nest, splits(nest, self.is_deterministic))
         part, parts = teams.part(teams.size, team.size), teams.parts(teams.size, team.size)
         teams.stack.append(team)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 from logicc.compiler.render.llvm import functions, machine
 from logicc.compiler.render.llvm.writer import BITS, BOOL, DOUBLE, FLOAT, INT, SHORT, Operand, Value, Writer
@@ -14,6 +15,7 @@ _INTRINSICS = frozenset({
     "fabs", "fmuladd", "fma", "rint", "floor", "ceil", "trunc", "sqrt", "copysign", "minnum", "maxnum",
     "smin", "smax", "umin", "umax", "usub.sat", "ssub.sat",
 })  # fmt: skip
+ONCE = Value("0", INT)  # the step of a loop that is known to have one case
 _USUAL_PARAMETERS = 4096  # bytes. More need PTX 8.1, which drivers from 2023 read
 
 
@@ -33,6 +35,14 @@ class CudaWriter(Writer):
             return Value(self.run(line), type)
         self.lines.append(line)
         return Value("", type)
+
+    @contextmanager
+    def loop(
+        self, start: Value, stop: Value, step: Value | int, state: list[Value] | None = None,
+        goes_on: Callable[[], Value] | None = None,
+    ) -> Iterator[Value]:  # fmt: skip
+        with nullcontext(start) if step is ONCE else super().loop(start, stop, step, state, goes_on) as position:
+            yield position
 
     def register(self, name: str) -> Value:
         function = f"@llvm.nvvm.read.ptx.sreg.{name}.x()"

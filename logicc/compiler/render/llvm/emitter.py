@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from logicc.compiler.graph import tensors as t
@@ -190,19 +190,24 @@ class Emitter(ABC):
         types = [[values[0].type for values in starts] for starts in (wide, narrow)]
         is_long_sum = any(node.fold is Fold.SUM and _is_long(node) for node in nest.reductions)
         if is_vector and is_innermost and isinstance(step, int) and (types[0] != types[1] or is_long_sum):
-            # A few cases are added up first. That spares float32 the widening of each, and float64 most rounding.
-            with w.loop(start, stop, step * _SHORT_SUM, state) as first:
-                part = [w.vector(value) for node in nest.reductions for value in self.start_of(node, False, False)]
+            with w.loop(start, stop, step * _SHORT_SUM, state) as first, self.apart(nest, state, True) as part:
                 self.cases(
                     nest, outer, (first, w.call("smin", w.binary("add", first, step * _SHORT_SUM), stop), step), part
                 )
-                part = [w.converted(value, total.type) for value, total in zip(part, state)]
-                pairs = zip(nest.reductions, _split(state, wide), _split(part, wide))
-                state[:] = [value for node, a, c in pairs for value in operations.joined(w, node.fold, a, c)]
         else:
             self.cases(nest, outer, (start, stop, step), state)
         self.values = known
         self.finish(nest, _split(state, wide), outer)
+
+    @contextmanager
+    def apart(self, nest: Nest, state: list[Value], is_vector: bool) -> Iterator[list[Value]]:
+        """A state for a few cases. That spares float32 the widening of each, and float64 most rounding."""
+        like = [self.start_of(node, is_vector, False) for node in nest.reductions]
+        part = [value for values in like for value in values]
+        yield part
+        part = [self.w.converted(value, total.type) for value, total in zip(part, state)]
+        pairs = zip(nest.reductions, _split(state, like), _split(part, like))
+        state[:] = [value for node, a, c in pairs for value in operations.joined(self.w, node.fold, a, c)]
 
     def cases(self, nest: Nest, outer: Scope, span: tuple[Value, Value, Value | int], state: list[Value]) -> None:
         w = self.w
