@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from logicc.api import logic_to_loss
 from logicc.errors import LogicError, one_of
-from logicc.exact.queries import IGNORED
+from logicc.exact.variables import IGNORED
 from logicc.grounding import Predicate
 from logicc.logic import Rule, RuleSet, as_rules, parse
 from logicc.logic.kinds import Binding, RulesLike
+from logicc.losses.exact_queries import Decoded, DecodedTensor, Marginals
 
 # The prefixes that begin a span, go on with it, end it, and make up a whole one.
 _SCHEMES = {"BIO": "BI", "BIOES": "BIES", "BILOU": "BILU"}
@@ -24,7 +25,7 @@ _SCORE = (
 )
 
 
-def _names(labels: Sequence[str] | Mapping[Any, str] | int) -> list[str]:
+def _names(labels: Sequence[str] | Mapping[int, str] | int) -> list[str]:
     if isinstance(labels, int):
         labels = [str(number) for number in range(labels)]
     elif isinstance(labels, Mapping):
@@ -138,19 +139,22 @@ class CRF(nn.Module):
             return losses.sum() / (words.sum().clamp(min=1) if reduction == "mean" else max(losses.numel(), 1))
         return losses.sum() if reduction == "sum" else losses
 
-    def decode(self, logits: Tensor, mask: Tensor | None = None, k: int | None = None, **bindings: Binding) -> Tensor:
+    def decode(
+        self, logits: Tensor, mask: Tensor | None = None, k: int | None = None, **bindings: Binding
+    ) -> DecodedTensor:
         """The likeliest legal tags, with -100 where the mask is false; with `k`, the k likeliest along a first axis."""
         options = {} if k is None else {"k": k}
         return _tags(self.rules.decode(Tag=logits, Words=_words(logits, mask), **options, **bindings))
 
-    def sample(self, n: int, logits: Tensor, mask: Tensor | None = None, **bindings: Binding) -> Tensor:
+    def sample(self, n: int, logits: Tensor, mask: Tensor | None = None, **bindings: Binding) -> DecodedTensor:
         """`n` random sequences of legal tags, along a new first axis."""
         return _tags(self.rules.sample(n, Tag=logits, Words=_words(logits, mask), **bindings))
 
     def marginals(self, logits: Tensor, mask: Tensor | None = None, **bindings: Binding) -> Tensor:
         """The probability of each tag at each position, and 0 where the mask is false."""
         words = _words(logits, mask)
-        return self.rules.marginals(Tag=logits, Words=words, **bindings)["Tag"] * words[..., None]
+        shares = cast(Marginals, self.rules.marginals(Tag=logits, Words=words, **bindings))
+        return shares["Tag"] * words[..., None]
 
     def extra_repr(self) -> str:
         return f"{len(self.labels)} labels, scheme={self.scheme!r}"
@@ -173,6 +177,7 @@ def _words(logits: Tensor, mask: Tensor | None) -> Tensor:
     return mask.bool()
 
 
-def _tags(decoded: Any) -> Tensor:
+def _tags(decoded: Decoded | DecodedTensor) -> DecodedTensor:
+    assert isinstance(decoded, Decoded)
     vars(decoded["Tag"]).update(vars(decoded))
-    return decoded["Tag"]
+    return cast(DecodedTensor, decoded["Tag"])

@@ -11,18 +11,18 @@ from torch import Tensor
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import is_exporting
 from logicc.compiler.runtime.logarithms import LOG_ZERO, is_log_zero
-from logicc.exact.evaluation import by_kernel
+from logicc.exact.evaluation import Run, by_kernel
 from logicc.exact.problem import Problem, Weights, slopes, traceable
-from logicc.exact.queries import IGNORED, nll_of
+from logicc.exact.queries import nll_of
 from logicc.exact.semirings import BEST, Draw, Ranked
-from logicc.exact.variables import Family, certain
+from logicc.exact.variables import IGNORED, SCORE, Family, certain
 
 Choices = Mapping[int, Tensor]  # by family: a value for each assignment, row and variable
 
 
 @dataclass
 class Assignments:
-    """Each tensor has an axis for the assignments, then any for the rows."""
+    """Each tensor has an axis for the assignments, unless there is only the best, and then any for the rows."""
 
     values: dict[str, Tensor]
     feasible: Tensor
@@ -40,6 +40,9 @@ def _weights(problem: Problem) -> Weights:
         total = weights.sum()
         checks.require(~total.isnan(), total, _has_nan, (name,), family.site)
         found[family.number] = weights
+    for family, tensor in zip(problem.families, problem.given):
+        if family.reading == SCORE and family.batch_dim is None:  # one with rows may have padding
+            checks.require(~tensor.isnan(), tensor, _has_nan, ("The score",), family.site)
     checks.raise_if_failed()
     return found
 
@@ -68,19 +71,37 @@ def _finished(problem: Problem, choices: Choices, feasible: Tensor, optimal: Ten
         targets[family.number] = (choice if kept is None else torch.where(kept, choice, IGNORED)).flatten(0, 1)
         value = value.squeeze(1) if problem.rows is None else value
         values[name] = value if family.is_categorical else family.as_given(value)
-    logs = None
-    if is_weighed and problem.compiled.rules.model:  # the solver does not know the total weight
+    if not is_weighed:
+        flags = [own[0, 0] if problem.rows is None else own[0] for own in (feasible, optimal)]
+        return Assignments({name: own[0] for name, own in values.items()}, flags[0], flags[1], None)
+    if problem.compiled.rules.model:  # the solver does not know the total weight
         logs = problem.zero.new_full(feasible.shape, torch.nan)
-    elif is_weighed:
+    else:
         logs = -nll_of(problem.repeated(count), targets).clamp(min=0).expand(feasible.numel()).view(feasible.shape)
-    logs = None if logs is None else torch.where(feasible, logs, -torch.inf)
-    rows = [
-        part.squeeze(1) if problem.rows is None and part is not None else part for part in (feasible, optimal, logs)
-    ]
-    return Assignments(values, *rows)  # type: ignore[arg-type]
+    parts = feasible, optimal, torch.where(feasible, logs, -torch.inf)
+    return Assignments(values, *[part.squeeze(1) if problem.rows is None else part for part in parts])
+
+
+def _best_at_once(problem: Problem) -> Assignments | None:
+    """In one run of the kernel. None if that cannot read the tensors as they are, or finds NaN in them."""
+    predicates = list(problem.predicates())
+    if torch.compiler.is_compiling() or (found := problem.as_given([f.number for _, f in predicates])) is None:
+        return None
+    outcome, values = by_kernel(found[0], BEST, False, found[1]), {}
+    if outcome is None or not outcome.is_sound():
+        return None
+    for (name, family), place in zip(predicates, found[1]):
+        own = outcome.outputs[place]
+        if not family.is_categorical:
+            own = family.as_given(own if problem.places[family.number] else own.bool())
+        values[name] = own
+    feasible = problem.per_row(outcome.results > LOG_ZERO / 2)
+    return Assignments(values, feasible, torch.ones_like(feasible), None)
 
 
 def best(problem: Problem, k: int | None, time_limit: float) -> Assignments:
+    if k is None and (at_once := _best_at_once(problem)):
+        return at_once
     with torch.no_grad():
         weights = _weights(problem)
         found = _marked(problem, weights, k or 1, time_limit) if (k or 1) == 1 or problem.compiled.rules.model else None
@@ -114,18 +135,20 @@ def _marked(
     form = problem.compiled.rules
     if not form.model and is_exporting():
         return None
-    (feeds, circuit), optimal, like = problem.layout(form), None, problem.zero.expand(problem.count)
+    (feeds, circuit), optimal, steps = problem.layout(form), None, problem.steps(form)
     with torch.inference_mode(False), torch.enable_grad():
         weights = {number: traceable(own) for number, own in weights.items()}
-        blocks = problem.detached().all_leaves(form, weights, BEST)
+        plain = problem.detached()
+        blocks = [plain.leaves(form, feed, weights, BEST) for feed in feeds.feeds]
+        blocks = [block.spread(steps) for block in blocks] if form.model else blocks
         logs = [block.tensor for block in blocks if block.tensor.requires_grad]
         if form.model:
             totals, used, optimal = form.model.solved(feeds, blocks, problem.count, k, time_limit)
             marks = [[m.to(b.tensor) for m, b in zip(own, blocks) if b.tensor.requires_grad] for own in used]
             totals, optimal = totals.to(problem.zero), optimal.to(problem.zero.device)
-        elif circuit and (found := by_kernel(circuit, blocks, problem.steps(form), like, BEST)):
-            totals, logs = found.results[:, None], [found.blocks[place].tensor for place in found.trained]
-            marks = [[mark.view(own.shape) for mark, own in zip(found.gradients, logs)]]
+        elif circuit and (found := by_kernel(Run(circuit, blocks, steps, problem.count, problem.zero), BEST)):
+            totals, logs = found.results[:, None], [blocks[place].tensor for place in found.outputs]
+            marks = [[mark.view(own.shape) for mark, own in zip(found.outputs.values(), logs)]]
         else:
             return None
         return totals, [slopes(logs or problem.zero, own, weights, False) for own in marks], optimal

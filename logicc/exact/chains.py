@@ -47,7 +47,7 @@ class Letters:
         length, device = key
         cuts = {family: torch.tensor(own, device=device) for family, own in self.cuts.items() if family >= 0}
         letters = torch.tensor(self.without_masks(length), device=device)
-        return letters[None, :, None], torch.arange(-self.lead, length, device=device)[:, None], cuts
+        return letters[None], torch.arange(-self.lead, length, device=device), cuts
 
     @property
     def count(self) -> int:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-from torch import Tensor
 
 from logicc.compiler.tracing import Cache
 from logicc.exact.feeds import Feeds
@@ -14,16 +12,6 @@ from logicc.exact.sums import ONE, Carried, Factor, Pairs, Sums, Weight
 
 _FEW_VALUES = 16  # past this many, a set's halves are added up apart, so that like sets share them
 _IN_STEP = 2**40  # added to the rows of a step until the number of fixed ones is known
-
-
-class Leaves(NamedTuple):
-    """One call's weights for a block of leaves. The axes are rows, any steps, variables and, unless `reading` is
-    "sigmoid" or "codes", values. "log" is log weights, and "softmax" is logits.
-    """
-
-    reading: str
-    tensor: Tensor
-    values: int
 
 
 @dataclass(eq=False)
@@ -40,6 +28,11 @@ class Circuit:
     step: list[Pairs]
     states: int
     forms: Cache = field(default_factory=lambda: Cache(8))  # what the evaluators make of it
+    firsts: list[int] = field(init=False)  # the first row of each block
+
+    def __post_init__(self) -> None:
+        starts = itertools.accumulate(self.blocks[:-1], initial=2)
+        self.firsts = [start + len(self.fixed) * (place >= self.fixed_blocks) for place, start in enumerate(starts)]
 
     @property
     def first_fixed(self) -> int:

@@ -2,143 +2,181 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
-from itertools import groupby
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from logicc.budgets import limits
-from logicc.compiler.graph.nodes import building
+from logicc.compiler.render import targets
 from logicc.compiler.render.autograd import through_torch
-from logicc.compiler.render.llvm.kernel import Target
-from logicc.compiler.render.regions import Runner
-from logicc.compiler.render.targets import target_for
+from logicc.compiler.render.cuda.kernel import Cuda
+from logicc.compiler.runtime import execution
 from logicc.compiler.runtime.execution import is_ordinary, plain
-from logicc.compiler.runtime.signature import Mode
-from logicc.exact import layers, recurrence
-from logicc.exact.circuit import Circuit, Leaves
-from logicc.exact.recurrence import FIRST_BLOCK, ROWS, SHORT_SUM, Block, Shape
+from logicc.compiler.runtime.logarithms import LOG_FLOOR, capped, floored, is_log_zero
+from logicc.exact import layers
+from logicc.exact.blocks import Leaves
+from logicc.exact.circuit import Circuit
+from logicc.exact.kernel import launch
+from logicc.exact.kernel.arguments import READINGS
+from logicc.exact.kernel.numbers import Greatest, Totals
+from logicc.exact.kernel.wiring import wired
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
-from logicc.torch_internals import direct_apply, is_eager, untraced
+from logicc.exact.variables import CODES, IGNORED, certain
+from logicc.torch_internals import direct_apply, is_eager
 
-_MOST_BLOCKS = 5
-_NUMBERS = {TOTAL: recurrence.Totals, BEST: recurrence.Greatest}
+_READINGS = {reading: number for number, reading in enumerate(READINGS)}
+_LONGEST = 2**24  # mask, whose positions the kernel holds as floats
+
+
+class Run(NamedTuple):
+    """A circuit with one call's leaves. `zero` has the device, and the dtype to compute in."""
+
+    circuit: Circuit
+    blocks: Sequence[Leaves]
+    steps: int
+    rows: int
+    zero: Tensor
 
 
 class Outcome(NamedTuple):
-    """What a kernel gives: each row's result, and its gradient by the leaves of the `trained` blocks, flat."""
+    """What the kernel gives: each row's result, and by block, each row's gradient or the best values."""
 
     results: Tensor
-    blocks: Sequence[Leaves]
-    trained: list[int]
-    gradients: list[Tensor]
+    outputs: dict[int, Tensor]
+    has_nan: bool | None  # None where the host would have to wait to know
+
+    def is_sound(self) -> bool:
+        """The kernel shows bad input as NaN. A CUDA graph cannot ask, and keeps that."""
+        if self.has_nan is None:
+            return execution.is_capturing(self.results) or not self.results.isnan().any()
+        return not self.has_nan
 
 
-@lru_cache(256)
-def _runner(
-    semiring: Total, shape: Shape, target: Target, device: torch.device, dtype: torch.dtype
-) -> tuple[Runner, list[int]]:
-    """With the slot of each of its inputs."""
-    with untraced(), building({}):
-        runner = Runner(recurrence.region(_NUMBERS[semiring], shape), Mode(device, dtype, False), None, False)  # type: ignore[arg-type]
-    return runner, [node.fields[0] for node in runner.inputs]
-
-
-def _few(blocks: Sequence[Leaves], like: Tensor) -> Sequence[Leaves]:
-    """Each block has code of its own, so many are joined: neighbours of one kind, or else all, as log weights."""
-    if len(blocks) <= _MOST_BLOCKS:
-        return blocks
-    kinds = groupby(blocks, lambda own: (own.reading, own.values, len(own.tensor), own.tensor.dtype))
-    runs = [(reading, values, [own.tensor.flatten(1) for own in run]) for (reading, values, *_), run in kinds]
-    if len(runs) <= _MOST_BLOCKS:
-        joined = [Leaves(reading, torch.cat(parts, 1), values) for reading, values, parts in runs]
-        return [
-            own._replace(tensor=own.tensor.unflatten(1, (-1, own.values))) if own.reading == "softmax" else own
-            for own in joined
-        ]
-    logs = [layers.as_logs(own, like.dtype).flatten(1).expand(len(like), -1) for own in blocks]
-    return [Leaves("log", torch.cat(logs, 1), 1)]
-
-
-def by_kernel(circuit: Circuit, blocks: Sequence[Leaves], steps: int, like: Tensor, semiring: Total) -> Outcome | None:
-    if torch.compiler.is_compiling() or not (limits.kernels and is_eager() and semiring in _NUMBERS):
+def by_kernel(run: Run, semiring: Total, is_share: bool = False, chosen: Sequence[int] = ()) -> Outcome | None:
+    """The outputs are the values of the `chosen` blocks' variables; or with none, those of the trained blocks."""
+    circuit, blocks, steps, rows, zero = run
+    if torch.compiler.is_compiling() or not (limits.kernels and is_eager() and (semiring is TOTAL or semiring is BEST)):
         return None
-    device, rows, is_training = like.device, like.shape[0], torch.is_grad_enabled()
-    if not (rows and (target := target_for(device)) and is_ordinary(like, device)):
+    device, dtype = zero.device, zero.dtype
+    if not (rows and (target := targets.target_for(device)) and is_ordinary(zero, device)):
         return None
-    blocks, wiring = _few(blocks, like), circuit.forms.get(circuit, (recurrence.wiring, device), False)
-    runs = torch.add(wiring.runs, wiring.growth, alpha=steps) if circuit.states else wiring.runs
-    values: list[Any] = [torch.ones(rows, dtype=like.dtype, device=device, requires_grad=True), runs, wiring.spans]
-    values += wiring.widest, len(circuit.fixed), len(circuit.step), steps
-    kinds = []
-    for reading, tensor, count in blocks:
-        is_trained = is_training and tensor.requires_grad
-        flat = plain(tensor).detach().flatten(1)
-        if flat.shape[0] != rows:
-            flat = flat.expand(rows, -1) if is_trained else flat[0]
-        kinds.append(Block(reading, flat.dim() == 2))
-        values += flat.requires_grad_() if is_trained else flat, count
-    shape = Shape(tuple(kinds), circuit.states > 0, wiring.widest > SHORT_SUM)
-    runner, slots = _runner(semiring, shape, target, device, like.dtype)
-    with torch.enable_grad():
-        found = runner.launched([values[slot] for slot in slots])
-    if found is None:
-        return None
-    gradients = {slots[place]: gradient for place, gradient in zip(found[0].trained, found[1].gradients)}
-    results = gradients.pop(ROWS)
-    return Outcome(results, blocks, [(slot - FIRST_BLOCK) // 2 for slot in gradients], list(gradients.values()))
+    is_training = torch.is_grad_enabled() and not chosen
+    alive, outputs, listed, are_shared, mask, has_targets = [], {}, list[int](), [], None, False
+    for place, block in enumerate(blocks):
+        reading, given, variables, values, has_rows, positions, lead, places, hides_nan, aims = block
+        wanted = torch.long if reading == CODES else dtype
+        tensor = (given if given.dtype is wanted else given.to(wanted)).contiguous()
+        positions = 1 if positions is None else positions
+        span = positions * variables * (values if reading == "log" or reading == "softmax" else 1)
+        if not is_ordinary(tensor, device) or tensor.numel() != (span * rows if has_rows else span):
+            return None
+        if aims is not None:
+            aims, has_targets = aims.contiguous(), True
+            if not is_ordinary(aims, device) or aims.numel() != rows * positions * variables:
+                return None
+        if places is not None:
+            mask = places.masks[0]
+        gradient = choices = 0
+        if place in chosen:
+            shape = tensor.shape[:-1] if reading == "softmax" else tensor.shape
+            outputs[place] = torch.empty(shape, dtype=torch.long, device=device)
+            choices = outputs[place].data_ptr()
+        elif is_training and given.requires_grad:
+            outputs[place] = torch.empty(tensor.shape if has_rows else (rows, span), dtype=dtype, device=device)
+            gradient = outputs[place].data_ptr()
+        is_shared = place < circuit.fixed_blocks and not (has_rows or choices or aims is not None)
+        are_shared.append(is_shared)
+        alive.append((tensor, aims))
+        listed += (
+            _READINGS[reading], circuit.firsts[place], variables, values, is_shared, tensor.data_ptr(), has_rows,
+            positions, lead, places is not None, hides_nan, 0 if aims is None else aims.data_ptr(), gradient, choices,
+        )  # fmt: skip
+    masked = 0, 0, 0
+    if mask is not None:
+        mask = mask.contiguous()
+        if not is_ordinary(mask, device) or (length := mask.shape[-1]) > _LONGEST:
+            return None
+        masked = mask.data_ptr(), length * (mask.numel() > length), length
+    results = torch.empty(rows, dtype=dtype, device=device)
+    call = rows, steps, results.data_ptr(), bool(outputs), has_targets, is_share, *masked
+    wiring = circuit.forms.get(circuit, (wired, tuple(are_shared), device), False)
+    numbers = Totals if semiring is TOTAL else Greatest
+    if isinstance(target, Cuda):
+        return Outcome(results, outputs, None) if launch.on_card(target, numbers, dtype, call, wiring, listed) else None
+    has_nan = launch.on_cpu(numbers, dtype)(call, wiring, listed, (alive, outputs, mask, results))
+    return Outcome(results, outputs, has_nan)
 
 
-def evaluated(circuit: Circuit, blocks: Sequence[Leaves], steps: int, like: Tensor, semiring: Total) -> Tensor:
-    """`like` has an entry for each row, of the dtype to compute in. `Ranked` gives k results for each."""
-    outcome = by_kernel(circuit, blocks, steps, like, semiring)
-    if outcome is None:
-        result = layers.evaluated(circuit, blocks, steps, like, semiring)
-        return result if isinstance(semiring, Ranked) else result.squeeze(-1)
-    if not outcome.trained:
+def evaluated(run: Run, semiring: Total, is_share: bool = False) -> Tensor:
+    """`Ranked` gives k results for each row. A share is a probability, which rounding may not take past 1."""
+    outcome = by_kernel(run, semiring, is_share)
+    return _in_torch(run, semiring, is_share) if outcome is None else in_graph(outcome, run, semiring)
+
+
+def in_graph(outcome: Outcome, run: Run, semiring: Total) -> Tensor:
+    if not outcome.outputs:
         return outcome.results
-    kinds = [own._replace(tensor=like) for own in outcome.blocks]
+    return _joined((outcome, run, semiring), *[run.blocks[place].tensor for place in outcome.outputs])
 
-    def in_torch(tensors: Sequence[Tensor]) -> Tensor:
-        """From the kernel's blocks, which may be several of the circuit's in one."""
-        logs = [layers.as_logs(kind._replace(tensor=tensor), like.dtype) for kind, tensor in zip(kinds, tensors)]
-        shapes = [(steps, size, 1) if i >= circuit.fixed_blocks else (size, 1) for i, size in enumerate(circuit.blocks)]
-        joined = torch.cat([own.flatten(1).expand(len(like), -1) for own in logs], 1)
-        parts = zip(joined.split([math.prod(shape) for shape in shapes], 1), shapes)
-        own = [Leaves("log", part.unflatten(1, shape), 1) for part, shape in parts]
-        return layers.evaluated(circuit, own, steps, like, semiring).squeeze(-1)
 
-    return _joined((outcome, in_torch), *[own.tensor for own in outcome.blocks])
+def likelihood(
+    weights: Mapping[int, Tensor], targets: Mapping[int, Tensor], total: Callable[[dict[int, Tensor]], Tensor]
+) -> Tensor:
+    """−log P(targets | rules). `total` gives the log weight of what obeys, given log weights in place of some."""
+    observed, everything = {}, total({})
+    own = torch.zeros_like(everything)
+    for key, target in targets.items():
+        logs, is_given = weights[key], target != IGNORED
+        chosen = torch.where(is_given, logs.gather(-1, target.clamp(min=0)[..., None]).squeeze(-1), 0)
+        own = own + (chosen.flatten(1).sum(1) if chosen.dim() > 1 else chosen)
+        observed[key] = torch.where(is_given[..., None], certain(target, logs.shape[-1], logs.dtype), logs)
+    allowed = total(observed)
+    # A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself.
+    return torch.where(is_log_zero(allowed), -LOG_FLOOR, everything - allowed) - floored(own)
+
+
+def _in_torch(run: Run, semiring: Total, is_share: bool) -> Tensor:
+    like = run.zero.expand(run.rows)
+    logs = {place: block.spread(run.steps).logs(like.dtype) for place, block in enumerate(run.blocks)}
+
+    def total(changed: dict[int, Tensor]) -> Tensor:
+        result = layers.evaluated(run.circuit, list({**logs, **changed}.values()), run.steps, like, semiring)
+        return result if isinstance(semiring, Ranked) else result.squeeze(-1)
+
+    aims = {place: own.spread_targets(run.steps) for place, own in enumerate(run.blocks) if own.targets is not None}
+    return likelihood(logs, aims, total) if aims else capped(total({}), 0) if is_share else total({})
 
 
 class _Gradient(torch.autograd.Function):
     """Joins a kernel's results to the graph. Their gradients are known by then, and are only weighted by row."""
 
     @staticmethod
-    def forward(context: Any, call: Any, *tensors: Tensor) -> Tensor:
-        outcome, context.in_torch = call
-        context.trained, context.gradients = outcome.trained, outcome.gradients
+    def forward(context: Any, call: tuple[Outcome, Run, Total], *tensors: Tensor) -> Tensor:
+        outcome, context.run, context.semiring = call
+        context.gradients = outcome.outputs
         context.save_for_backward(*tensors)
         return outcome.results
 
     @staticmethod
     def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, results = context.saved_tensors, list[Any]([None]) * len(context.needs_input_grad)
+        run, gradients, arriving = context.run, context.gradients, plain(arriving)
         if torch.is_grad_enabled():
-            gradients = through_torch(context.in_torch, tensors, (), context.trained, arriving)
-        else:
-            weighted = zip(
-                [own * arriving[:, None] for own in context.gradients], map(tensors.__getitem__, context.trained)
-            )
-            gradients = [
-                (own if len(own) == len(tensor) else own.sum(0)).reshape(tensor.shape) for own, tensor in weighted
-            ]
-        for place, gradient in zip(context.trained, gradients):
-            results[place + 1] = gradient
+
+            def again(tensors: Sequence[Tensor]) -> Tensor:
+                new = dict(zip(gradients, tensors))
+                blocks = [own._replace(tensor=new.get(place, own.tensor)) for place, own in enumerate(run.blocks)]
+                return _in_torch(run._replace(blocks=blocks), context.semiring, False)
+
+            return None, *through_torch(again, context.saved_tensors, (), range(len(gradients)), arriving)
+        results: list[Tensor | None] = [None]
+        for place, gradient in gradients.items():
+            block = run.blocks[place]
+            if block.has_rows:
+                results.append(gradient * arriving.view(-1, *[1] * (gradient.dim() - 1)))
+            else:
+                results.append(torch.mv(gradient.t(), arriving).view(block.tensor.shape))
         return tuple(results)
 
 

@@ -14,6 +14,7 @@ from logicc.compiler.graph.reindexing import is_made_of_numbers
 from logicc.compiler.graph.tensors import Axis, Const, Unbound, const
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
+from logicc.compiler.ir.nodes import Op, Region
 from logicc.compiler.runtime import lookup
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.semantics.meanings import Meanings
@@ -140,7 +141,8 @@ class Expansion:
 
     def evidence(self, node: Node, reading: str = CODES) -> Callable[..., int]:
         axes = self.ordered(node.axes)
-        return self.variable_in(self.family_of(t.Closed(axes, node), axes, reading), axes)
+        tensor = Region(axes, b.apply(Op.INT, node)) if reading == CODES else t.Closed(axes, node)
+        return self.variable_in(self.family_of(tensor, axes, reading), axes)
 
     @remembered
     def condition(self, node: Node, mask: Guard) -> Grounder:

@@ -72,6 +72,7 @@ class Feed:
     variables: int
     picks: Tensor | None  # where they are among all of the family's, if it pays to leave the others out
     groups: Groups | None
+    is_whole: bool  # the family's tensor has just these leaves, in their order
 
     @property
     def size(self) -> int:
@@ -111,7 +112,8 @@ class Feeds:
             slots = dict(zip(positions, flat if count else range(len(flat))))
             picks = None if count else torch.tensor(flat, device=device)
             self.blocks[number] = len(self.feeds)
-            self.feeds.append(Feed(number, repeats, values, slots, count or len(flat), picks, groups))
+            is_whole = bool(family and count and not groups and family.is_in_order(repeats))
+            self.feeds.append(Feed(number, repeats, values, slots, count or len(flat), picks, groups, is_whole))
 
     def reads_all(self, family: int) -> bool:
         feed = self.feeds[self.blocks[family]] if family in self.blocks else None

@@ -33,6 +33,14 @@ class Form:
     chain: Chain | None = None
     model: solver.Model | None = None
     layouts: Cache = field(default_factory=lambda: Cache(8))
+    walked: list[tuple[int, ...]] = field(init=False)  # the dimensions of each family's tensor for rows and steps
+
+    def __post_init__(self) -> None:
+        self.walked = []
+        for family in self.families:
+            batch, slot = family.batch_dim, family.time_slot if self.chain else None
+            step = None if slot is None else slot + (batch is not None and batch <= slot)
+            self.walked.append(tuple([dim for dim in (batch, step) if dim is not None]))
 
     def _build(self, key: tuple[Sequence[tuple[int, ...]], torch.device]) -> Layout:
         """The key has each family's shape, without rows and steps."""

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from logicc.compiler.graph.nodes import grouped
 from logicc.compiler.runtime.logarithms import LOG_ZERO
-from logicc.exact.circuit import Circuit, Leaves
+from logicc.exact.circuit import Circuit
 from logicc.exact.semirings import Ranked, Total
 from logicc.exact.sums import ONE, ZERO, Pairs
-from logicc.exact.variables import CODES, certain, log_weights
 
 Path = tuple[int, ...]  # the rows that a product multiplies
 Layer = dict[int, list[Path]]  # the products that each row adds up
@@ -177,26 +176,18 @@ def _programs(circuit: Circuit, overhead: float | None, device: torch.device) ->
     return fixed, Program(sizes, step, results, overhead, device)
 
 
-def as_logs(leaves: Leaves, dtype: torch.dtype) -> Tensor:
-    reading, tensor, values = leaves
-    return (
-        tensor
-        if reading == "log"
-        else certain(tensor, values, dtype)
-        if reading == CODES
-        else log_weights(reading, tensor)
-    )
+def evaluated(circuit: Circuit, logs: Sequence[Tensor], steps: int, like: Tensor, semiring: Total) -> Tensor:
+    """The result for each row, and each of its k versions. `like` has one entry for each row.
 
-
-def evaluated(circuit: Circuit, blocks: Sequence[Leaves], steps: int, like: Tensor, semiring: Total) -> Tensor:
-    """The result for each row, and each of its k versions. `like` has one entry for each row."""
+    `logs` has each block's log weights, by row, any step, variable and value.
+    """
     rows, device, compiling = like.shape[0], like.device, torch.compiler.is_compiling()
     overhead = _LARGE_BATCH_COST if not compiling and rows > _LARGE_BATCH else _SMALL_BATCH_COST
     overhead = overhead if device.type == "cpu" else _ACCELERATOR_COST
     key = (_programs, None if isinstance(semiring, Ranked) else overhead, device)
     is_fake = not compiling and type(like) is not Tensor  # fake tensors meet only their like
     fixed, step = circuit._build(key) if is_fake else circuit.forms.get(circuit, key, compiling)  # type: ignore[misc]
-    logs = [as_logs(block, like.dtype).flatten(-2) for block in blocks]
+    logs = [own.flatten(-2) for own in logs]
     logs = [own.expand(rows, *own.shape[1:]).movedim(0, -1) for own in logs]  # any steps, the leaves, the rows
     constants = torch.stack([torch.full_like(like, LOG_ZERO), torch.zeros_like(like)])
     first = semiring.lifted(torch.cat([constants, *logs[: circuit.fixed_blocks]]))

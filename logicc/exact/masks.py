@@ -90,6 +90,12 @@ class Places:
     def repeated(self, times: int) -> Places:
         return Places(self.layout, *[mask.repeat(times, 1) if mask.dim() == 2 else mask for mask in self.masks])
 
+    def is_along(self, positions: int, rows: int) -> bool:
+        """Whether every atom reads the table through one mask, along its first axis."""
+        mask = self.masks[0]
+        fits = mask.dtype == torch.bool and mask.shape in ((rows, positions), (positions,))
+        return self.layout.readings == (((0, 0),),) and fits
+
     def along(self, values: Tensor, axis: int, rank: int) -> Tensor:
         rows = values.shape[0] if values.dim() == 2 else 1
         return values.reshape(rows, *(1,) * axis, values.shape[-1], *(1,) * (rank - axis - 2))

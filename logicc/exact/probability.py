@@ -29,9 +29,9 @@ from logicc.exact import class_terms, queries, variables
 from logicc.exact.expansion import Expansion
 from logicc.exact.independence import Independent, least_cases
 from logicc.exact.joint import JointFormula, Purpose
-from logicc.exact.masks import MaskedTables, Places, graded_atoms
+from logicc.exact.masks import MaskedTables, graded_atoms
 from logicc.exact.model_calls import refuse_overlapping_calls
-from logicc.exact.problem import Problem
+from logicc.exact.problem import Problem, where_kept
 from logicc.exact.queries import count_models
 from logicc.exact.steps import Timeline
 from logicc.exact.variables import Family
@@ -72,12 +72,13 @@ class _Joint:
         tensor = family.tensor
         if not family.label:
             return tensor
-        if family.guarded and self.has_only_masks:
-            tensor = t.Same(_where_kept, (tensor, t.const(family), self.expansion.places[family]), None)
-        elif family.guarded:
-            tensor = _cleaned(family)
         if family.reading in LOGITS:
+            family.hides = ("masks" if self.has_only_masks else "nan") if family.guarded else None
             return tensor
+        if family.guarded and self.has_only_masks:
+            tensor = t.Same(where_kept, (tensor, t.const(family), self.expansion.places[family]), None)
+        elif family.guarded:
+            tensor = t.Same(variables.cleaned, (tensor, t.const(family.reading)), None)
         tensor = t.Same(truths.checked_truths, (tensor, t.Context("checks")), family.site)
         if family.reading == "exclusive":
             return t.Same(variables.checked_distribution, (tensor, t.Context("checks")), family.site)
@@ -95,19 +96,6 @@ class _Joint:
             return None
         normal = Normaliser(GodelTNorm().operators(), 1).normal(Connective("and", tuple(guarded), None))
         return b.mul(b.detach(self.meanings.graded.truth(normal, None)), 0.0)
-
-
-def _where_kept(values: Tensor, family: Family, places: Places) -> Tensor:
-    """What masks leave out, made harmless. A table with no batch keeps what any row does."""
-    rows = family.rows_first(values)
-    kept = places.kept(rows.dim())
-    assert kept is not None
-    kept = kept.any(0) if family.batch_dim is None else kept.movedim(0, family.batch_dim) if family.batch_dim else kept
-    return torch.where(kept, values, 1 / values.shape[-1] if family.reading == "exclusive" else 0)
-
-
-def _cleaned(family: Family) -> Node:
-    return t.Same(variables.cleaned, (family.tensor, t.const(family.reading)), None)
 
 
 def _closed(rule: Resolved) -> Node:
@@ -142,9 +130,7 @@ def joint_probability(goal: Goal, meanings: Meanings, rules: Sequence[Resolved],
         t.Table(t.whole(Problem.log_probability, joint.problem()), len(joint.axes), joint.rows, None, None), joint.axes
     )
     poison = joint.poison()
-    if poison is not None:  # computed for all rows at once, and then read at the kept ones
-        log = t.select(meanings.region(joint.axes, b.add(meanings.terms.single(log, None), poison)), joint.axes)
-    return Logarithm(log, 1.0)
+    return Logarithm(log if poison is None else b.add(meanings.terms.single(log, None), poison), 1.0)
 
 
 def problem(goal: Goal, meanings: Meanings, purpose: Purpose) -> Node:

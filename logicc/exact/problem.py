@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import copy
-import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from logicc.compiler.runtime.execution import can_peek, plain
+from logicc.compiler.runtime.execution import plain
 from logicc.compiler.runtime.logarithms import capped, is_log_zero
 from logicc.compiler.tracing import concrete
 from logicc.exact import class_terms
+from logicc.exact.blocks import Leaves
 from logicc.exact.chains import LETTER, Letters
-from logicc.exact.circuit import Leaves
-from logicc.exact.evaluation import evaluated
+from logicc.exact.evaluation import Run, evaluated
 from logicc.exact.feeds import Feed, Groups
 from logicc.exact.forms import Compiled, Form, Layout
 from logicc.exact.masks import Places
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
-from logicc.exact.variables import CODES, LENGTH, LEVELS, SCORE, Family, certain, log_weights
+from logicc.exact.variables import CODES, LENGTH, LEVELS, SCORE, Family, cleaned, log_weights
 
-Weights = Mapping[int, Tensor]  # by family: log weights that take the place of its own, or known values
+Weights = Mapping[int, Tensor]  # by family: log weights that take the place of its own
 
 
 class Problem:
@@ -33,13 +32,20 @@ class Problem:
         self, compiled: Compiled, rows: int | None, places: Sequence[Places | None], zero: Tensor, *tensors: Tensor
     ) -> None:
         self.compiled, self.families, self.rows, self.places = compiled, compiled.families, rows, places
-        tensors = tuple([plain(tensor) for tensor in tensors])
-        is_double = any(tensor.dtype == torch.float64 for tensor in tensors) and zero.dtype != torch.float64
-        self.zero = zero = zero.double() if is_double else zero
-        self.tensors = [
-            family.rows_first(tensor if family.is_evidence or tensor.dtype == zero.dtype else tensor.to(zero.dtype))
-            for family, tensor in zip(self.families, tensors)
-        ]
+        self.given = given = [plain(tensor) for tensor in tensors]
+        if zero.dtype != torch.float64 and torch.float64 in [tensor.dtype for tensor in given]:
+            zero = zero.double()
+        self.zero = zero
+        for number, tensor in enumerate(given):
+            if tensor.dtype != zero.dtype and not self.families[number].is_evidence:
+                given[number] = tensor.to(zero.dtype)
+
+    def tensor(self, family: Family) -> Tensor:
+        """With the rows first, and harmless where masks leave it out."""
+        tensor, places = self.given[family.number], self.places[family.number]
+        if family.hides == "nan":
+            tensor = cleaned(tensor, family.reading)
+        return family.rows_first(where_kept(tensor, family, places) if places and family.hides == "masks" else tensor)
 
     @property
     def count(self) -> int:
@@ -49,9 +55,9 @@ class Problem:
         """The same problem, with all its rows several times over."""
         more = copy.copy(self)
         more.rows, more.places = self.count * times, [places and places.repeated(times) for places in self.places]
-        more.tensors = [
-            tensor if family.batch_dim is None else tensor.repeat(times, *[1] * (tensor.dim() - 1))
-            for family, tensor in zip(self.families, self.tensors)
+        more.given = [
+            tensor if family.batch_dim is None else torch.cat([tensor] * times, family.batch_dim)
+            for family, tensor in zip(self.families, self.given)
         ]
         return more
 
@@ -63,16 +69,14 @@ class Problem:
 
     def log_weights(self, family: Family, soft: bool = False) -> Tensor:
         """Of a predicate: by row, position and value."""
-        weights = log_weights(family.reading, self.tensors[family.number], soft)
+        weights = log_weights(family.reading, self.tensor(family), soft)
         return weights if family.batch_dim is not None else weights.expand(self.count, *weights.shape[1:])
 
     def layout(self, form: Form) -> Layout:
         compiling, sizes = torch.compiler.is_compiling(), []
-        for family, tensor in zip(self.families, self.tensors):
-            own = tuple(tensor.shape[1:])
-            if form.chain and family.time_slot is not None:
-                own = (*own[: family.time_slot], *own[family.time_slot + 1 :])
-            sizes.append(concrete(own) if compiling else own)
+        for tensor, dims in zip(self.given, form.walked):
+            own = tuple([size for dim, size in enumerate(tensor.shape) if dim not in dims]) if dims else tensor.shape
+            sizes.append(concrete(tuple(own)) if compiling else own)
         key = (tuple(sizes), self.zero.device)
         if not compiling and type(self.zero) is not Tensor:  # fake tensors meet only their like
             return form._build(key)
@@ -81,57 +85,87 @@ class Problem:
     def steps(self, form: Form) -> int:
         return self.compiled.length + form.chain.letters.lead if form.chain else 0
 
-    def letters(self, letters: Letters) -> Tensor:
-        """By row, step and one variable."""
+    def letters(self, letters: Letters, feed: Feed) -> Leaves:
         device, length = self.zero.device, self.compiled.length
         is_kept = not torch.compiler.is_compiling() and type(self.zero) is Tensor
         key = (length, device)
         codes, steps, cuts = letters.tensors.get(letters, key, False) if is_kept else letters._build(key)
         for number, own in cuts.items():
-            passed = torch.bucketize(self.tensors[number][:, None, None] - steps, own)
+            passed = torch.bucketize(self.given[number].unsqueeze(-1) - steps, own)
             codes = codes.add(passed, alpha=letters.stride(number))
-        return codes
+        return Leaves(CODES, codes, 1, feed.values, codes.shape[0] != 1, length + letters.lead)
+
+    def is_read_whole(self, feed: Feed) -> bool:
+        """Whether a family's tensor is that of its block of leaves, as it was given."""
+        family, places = self.families[feed.family], self.places[feed.family]
+        if not feed.is_whole or places is None:
+            return feed.is_whole
+        positions = self.given[feed.family].shape[family.batch_dim is not None] if feed.repeats else -1
+        return places.is_along(positions, self.count) and all(
+            other is None or other.masks[0] is places.masks[0] for other in self.places
+        )
 
     def leaves(self, form: Form, feed: Feed, weights: Weights, semiring: Total) -> Leaves:
+        lead = form.chain.letters.lead if form.chain else 0
         if feed.family == LETTER:
             assert form.chain is not None
-            return Leaves(CODES, self.letters(form.chain.letters), feed.values)
-        family, tensor = self.families[feed.family], self.tensors[feed.family]
-        reading = CODES if family.is_evidence else family.reading
+            return self.letters(form.chain.letters, feed)
+        family, places = self.families[feed.family], self.places[feed.family]
+        reading = CODES if family.is_evidence else "log" if family.reading == SCORE else family.reading
+        if self.is_read_whole(feed):
+            tensor, has_rows = self.given[feed.family], family.batch_dim is not None
+            hides_nan = family.hides == "nan"
+            if feed.family in weights:
+                reading, tensor, has_rows, hides_nan = "log", weights[feed.family], True, False
+            positions, lead = (tensor.shape[has_rows], lead) if feed.repeats else (None, 0)
+            return Leaves(reading, tensor, feed.variables, feed.values, has_rows, positions, lead, places, hides_nan)
+        tensor = self.tensor(family)
         if family.reading == LENGTH and feed.picks is not None:
-            return Leaves(CODES, tensor[:, None] > feed.picks, feed.values)
+            return Leaves(CODES, tensor[:, None] > feed.picks, feed.variables, feed.values, tensor.shape[0] != 1)
         if family.reading == LEVELS:
             tensor = class_terms.level_codes(tensor, *self.compiled.levels[feed.family])
         elif family.reading == SCORE:
-            reading, tensor = "log", tensor[..., None]
-        elif feed.family in weights and not weights[feed.family].is_floating_point():
-            reading, tensor = CODES, feed.groups.of_class[weights[feed.family]] if feed.groups else weights[feed.family]
+            tensor = tensor[..., None]
         elif feed.family in weights or feed.groups or reading not in (CODES, "sigmoid", "softmax"):
             reading, tensor = "log", weights[feed.family] if feed.family in weights else self.log_weights(family)
         tensor = _merged(tensor, feed.groups, semiring) if feed.groups and reading != CODES else tensor
-        places, has_values = self.places[feed.family], reading in ("log", "softmax")
         tensor = places.kept_first(tensor) if places else tensor
-        if feed.repeats:
-            assert form.chain is not None and family.time_slot is not None
-            tensor = tensor.movedim(family.time_slot + 1, 1) if family.time_slot else tensor
-            tensor = _with_steps(tensor, reading, form.chain.letters.lead, self.compiled.length)
-        first, last = 1 + feed.repeats, tensor.dim() - 1 - has_values
-        tensor = tensor if first == last else tensor.unsqueeze(first) if first > last else tensor.flatten(first, last)
-        return Leaves(reading, tensor if feed.picks is None else tensor.index_select(first, feed.picks), feed.values)
+        if feed.repeats and family.time_slot:
+            tensor = tensor.movedim(family.time_slot + 1, 1)
+        if feed.picks is not None:
+            first, last = 1 + feed.repeats, tensor.dim() - 1 - (reading in ("log", "softmax"))
+            tensor = tensor.unsqueeze(first) if first > last else tensor.flatten(first, last)
+            tensor = tensor.index_select(first, feed.picks)
+        positions = tensor.shape[1] if feed.repeats else None
+        has_rows = tensor.shape[0] != 1 or family.batch_dim is not None
+        return Leaves(reading, tensor, feed.variables, feed.values, has_rows, positions, lead * feed.repeats)
 
-    def all_leaves(self, form: Form, weights: Weights, semiring: Total) -> list[Leaves]:
-        return [self.leaves(form, feed, weights, semiring) for feed in self.layout(form).feeds.feeds]
+    def run(self, form: Form, weights: Weights, semiring: Total, layout: Layout | None = None) -> Run:
+        feeds, circuit = layout or self.layout(form)
+        assert circuit is not None
+        zero = self.zero
+        if any(part.dtype == torch.float64 for part in weights.values()):
+            zero = zero.double()
+        blocks = [self.leaves(form, feed, weights, semiring) for feed in feeds.feeds]
+        return Run(circuit, blocks, self.steps(form), self.count, zero)
+
+    def as_given(self, numbers: Iterable[int]) -> tuple[Run, list[int]] | None:
+        """If the kernel can read these predicates' logits as they were given: the rules' run, and their blocks."""
+        layout = self.layout(self.compiled.rules)
+        feeds, places = layout.feeds, []
+        for number in numbers:
+            place, has_rows = feeds.blocks.get(number), self.families[number].batch_dim is not None
+            if place is None or has_rows == (self.rows is None) or not self.is_read_whole(feeds.feeds[place]):
+                return None
+            places.append(place)
+        return (self.run(self.compiled.rules, {}, TOTAL, layout), places) if layout.circuit and places else None
 
     def total(self, form: Form, weights: Weights, semiring: Total) -> Tensor:
         """The logarithm of the weight of what obeys, by row; and in `Ranked`, by rank.
 
         Variables that the circuit does not read are left out. Their probabilities add up to 1.
         """
-        circuit = self.layout(form).circuit
-        assert circuit is not None
-        dtype = functools.reduce(torch.promote_types, [part.dtype for part in weights.values()], self.zero.dtype)
-        like = (self.zero if dtype == self.zero.dtype else self.zero.to(dtype)).expand(self.count)
-        return evaluated(circuit, self.all_leaves(form, weights, semiring), self.steps(form), like, semiring)
+        return evaluated(self.run(form, weights, semiring), semiring)
 
     def flows(self, weights: Weights, semiring: Total, is_trained: bool = False) -> tuple[Tensor, list[Weights]]:
         """Each result of the semiring, by row and rank; and for each rank, how much of it goes through each weight."""
@@ -147,25 +181,31 @@ class Problem:
     def detached(self) -> Self:
         """With tensors that autograd may keep, and does not follow."""
         plain = copy.copy(self)
-        plain.tensors = [tensor.clone() if tensor.is_inference() else tensor.detach() for tensor in self.tensors]
+        plain.given = [tensor.clone() if tensor.is_inference() else tensor.detach() for tensor in self.given]
         return plain
 
     def log_probability(self) -> Tensor:
         result = self.share({})
-        shares = [f for _, f in self.predicates() if f.reading in ("probability", "exclusive")]
-        if torch.is_grad_enabled() and any(self.tensors[family.number].requires_grad for family in shares):
+        shares = [family for family in self.families if family.reading in ("probability", "exclusive")]
+        if shares and torch.is_grad_enabled() and any(self.given[family.number].requires_grad for family in shares):
             # Logarithms lose the gradient at probabilities of exactly 0 and 1, so that comes from softened ones.
             soft = self.share({f.number: self.log_weights(f, soft=True).double() for _, f in self.predicates()})
             result = result.detach() + torch.where(is_log_zero(result), 0, soft - soft.detach()).to(result.dtype)
         return self.per_row(result)
 
     def share(self, weights: Weights) -> Tensor:
-        total, everything = self.total(self.compiled.rules, weights, TOTAL), self.compiled.everything
-        share = total if everything is None else total - self.total(everything, weights, TOTAL)
-        if not can_peek(share):
-            return capped(share, 0)
-        share.data.clamp_max_(0)  # the same, with no step for autograd
-        return share
+        rules, everything = self.compiled.rules, self.compiled.everything
+        if everything is None:
+            return evaluated(self.run(rules, weights, TOTAL), TOTAL, True)
+        return capped(self.total(rules, weights, TOTAL) - self.total(everything, weights, TOTAL), 0)
+
+
+def where_kept(values: Tensor, family: Family, places: Places) -> Tensor:
+    """What masks leave out, made harmless. A table with no batch keeps what any row does."""
+    kept = places.kept(values.dim() + (family.batch_dim is None))
+    assert kept is not None
+    kept = kept.any(0) if family.batch_dim is None else kept.movedim(0, family.batch_dim) if family.batch_dim else kept
+    return torch.where(kept, values, 1 / values.shape[-1] if family.reading == "exclusive" else 0)
 
 
 def traceable(tensor: Tensor) -> Tensor:
@@ -188,14 +228,3 @@ def _merged(logs: Tensor, groups: Groups, semiring: Total) -> Tensor:
     added = BEST.added if isinstance(semiring, Ranked) else semiring.added
     merged = [added(logs.index_select(-1, group).movedim(-1, 0))[..., None] for group in groups.merged]
     return torch.cat([logs.index_select(-1, groups.singles), *merged], -1)
-
-
-def _with_steps(tensor: Tensor, reading: str, lead: int, length: int) -> Tensor:
-    """With `lead` steps before the first, and as many after the last as `length` needs. No rule reads those."""
-    if not lead and tensor.shape[1] == length:
-        return tensor
-    filler = tensor.new_zeros((tensor.shape[0], 1, *tensor.shape[2:]))
-    if reading == "log":
-        filler = certain(filler[..., 0], tensor.shape[-1], tensor.dtype)
-    before, after = (filler.expand(-1, count, *filler.shape[2:]) for count in (lead, length - tensor.shape[1]))
-    return torch.cat([before, tensor, after], 1)

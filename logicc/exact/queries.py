@@ -9,23 +9,22 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.runtime.checks import Checks
-from logicc.compiler.runtime.execution import can_peek
-from logicc.compiler.runtime.logarithms import LOG_FLOOR, floored, is_log_zero
+from logicc.compiler.runtime.execution import plain
 from logicc.errors import LogicError, suggestion
 from logicc.exact import class_terms
+from logicc.exact.blocks import Leaves
+from logicc.exact.evaluation import Run, by_kernel, in_graph, likelihood
 from logicc.exact.forms import Compiled
 from logicc.exact.masks import Places
 from logicc.exact.problem import Problem
-from logicc.exact.semirings import BEST, TOTAL
+from logicc.exact.semirings import TOTAL
 from logicc.exact.sums import Weight
-from logicc.exact.variables import LENGTH, Family, certain
-
-IGNORED = -100  # a target that is not known, as in cross_entropy
+from logicc.exact.variables import IGNORED, LENGTH, Family
 
 
 def marginals(problem: Problem) -> dict[str, Tensor]:
     weights = {family.number: problem.log_weights(family) for _, family in problem.predicates()}
-    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in problem.tensors)
+    is_trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in problem.given)
     _, (flows,) = problem.flows(weights, TOTAL, is_trained)
     found = {}
     for name, family in problem.predicates():
@@ -38,40 +37,47 @@ def marginals(problem: Problem) -> dict[str, Tensor]:
 
 def nll(problem: Problem, names: Sequence[str] | None, *targets: Tensor) -> Tensor:
     """With no `names`, the target is that of the only predicate."""
-    known, checks, codes = dict(problem.predicates()), Checks(False), {}
+    known, aims = dict(problem.predicates()), {}
     if names is None and len(known) != 1:
         raise LogicError(f"Give the target as a dict, with any of the keys {list(known)}.")
     for name, target in zip(known if names is None else names, targets):
         if name not in known:
             raise LogicError(f"The target names {name!r}, which the rules do not predict. {suggestion(name, known)}")
-        codes[known[name].number] = _checked(problem, name, known[name], target, checks)
-    checks.raise_if_failed()
-    return problem.per_row(nll_of(problem, codes))
+        aims[name] = plain(target)
+    losses = _nll_at_once(problem, {known[name].number: target for name, target in aims.items()})
+    if losses is None:
+        checks = Checks(False)
+        codes = {known[name].number: _checked(problem, name, known[name], aims[name], checks) for name in aims}
+        checks.raise_if_failed()
+        losses = nll_of(problem, codes)
+    return problem.per_row(losses)
+
+
+def _nll_at_once(problem: Problem, targets: Mapping[int, Tensor]) -> Tensor | None:
+    """In one run of the kernel. None if that cannot read the tensors as they are, or finds fault with them."""
+    if torch.compiler.is_compiling() or (found := problem.as_given(targets)) is None:
+        return None
+    run, places = found
+    blocks = list(run.blocks)
+    for place, (number, target) in zip(places, targets.items()):
+        family, shape = problem.families[number], blocks[place].tensor.shape
+        is_laid_out = target.shape == shape[:-1] if family.is_categorical else target.shape == shape
+        if not is_laid_out or target.is_floating_point() or family.class_dim != -1 and not family.is_categorical:
+            return None
+        blocks[place] = Leaves(*blocks[place][:-1], target.long())
+    run = Run(run.circuit, blocks, *run[2:])
+    outcome = by_kernel(run, TOTAL)
+    return in_graph(outcome, run, TOTAL) if outcome and outcome.is_sound() else None
 
 
 def nll_of(problem: Problem, targets: Mapping[int, Tensor]) -> Tensor:
     """Each target has a class or `IGNORED` for each row and variable."""
-    observed, own, rules = {}, problem.zero, problem.compiled.rules
-    is_whole = len(targets) == len(list(problem.predicates())) and all(_is_whole(problem, *t) for t in targets.items())
-    for number, target in targets.items():
-        weights, is_given, codes = problem.log_weights(problem.families[number]), target != IGNORED, target.clamp(min=0)
-        chosen = torch.where(is_given, weights.gather(-1, codes[..., None]).squeeze(-1), 0)
-        own = own + (chosen.flatten(1).sum(1) if chosen.dim() > 1 else chosen)
-        known = codes if is_whole else certain(target, weights.shape[-1], weights.dtype)
-        observed[number] = known if is_whole else torch.where(is_given[..., None], known, weights)
-    # A whole target leaves one assignment, whose weight is the greatest too, and that is quicker to find.
-    total, allowed = problem.total(rules, {}, TOTAL), problem.total(rules, observed, BEST if is_whole else TOTAL)
-    # A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself.
-    return torch.where(is_log_zero(allowed), -LOG_FLOOR, total - allowed) - floored(own)
-
-
-def _is_whole(problem: Problem, number: int, target: Tensor) -> bool:
-    places = problem.places[number]
-    return can_peek(target) and not (places.filled(target, 0) if places else target).eq(IGNORED).any()
+    weights = {number: problem.log_weights(problem.families[number]) for number in targets}
+    return likelihood(weights, targets, lambda observed: problem.total(problem.compiled.rules, observed, TOTAL))
 
 
 def _checked(problem: Problem, name: str, family: Family, target: Tensor, checks: Checks) -> Tensor:
-    tensor = problem.tensors[family.number]
+    tensor = family.rows_first(problem.given[family.number])
     values = tensor.shape[-1] if family.is_categorical else 2
     shape = [problem.count, *tensor.shape[1 : tensor.dim() - family.is_categorical]]
     expected = shape[problem.rows is None :]

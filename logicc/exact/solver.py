@@ -16,7 +16,7 @@ from torch import Tensor
 
 from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.errors import LimitError
-from logicc.exact.circuit import Leaves
+from logicc.exact.blocks import Leaves
 from logicc.exact.feeds import Feeds, like_classes
 from logicc.exact.ground import FALSE, TRUE, Ground, Values, members, propagated
 from logicc.exact.sums import Factor, Weight

@@ -21,6 +21,7 @@ SCORE = "score"
 
 Position = tuple[int, ...]
 Key = tuple[int, Position]  # of a variable: its family's number, and where it lies in that
+IGNORED = -100  # a target that is not known, as in cross_entropy
 _ALMOST_ZERO = 1e-150
 
 
@@ -37,6 +38,7 @@ class Family:
     classes: int | None = None  # declared ones, which all count as variables
     site: Site = Site.NOWHERE
     guarded: bool = False
+    hides: str | None = None  # in logits, what is yet to be made harmless: what "masks" leave out, or any "nan"
     class_dim: int = -1  # where the classes were in the tensor that the user gave, counted from the end
 
     @property
@@ -46,6 +48,11 @@ class Family:
     @property
     def is_evidence(self) -> bool:
         return self.reading in (CODES, LENGTH, LEVELS)
+
+    def is_in_order(self, repeats: bool) -> bool:
+        """Whether a circuit's kernel can read its tensor: logits, scores or codes, by any rows and then any steps."""
+        is_readable = self.reading in ("sigmoid", "softmax", SCORE, CODES)
+        return is_readable and not self.batch_dim and not (repeats and self.time_slot)
 
     def rows_first(self, tensor: Tensor) -> Tensor:
         return (

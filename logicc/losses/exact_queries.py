@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,21 @@ class Decoded(dict[str, Tensor]):
     feasible: Tensor
     optimal: Tensor
     log_probability: Tensor
+
+
+if TYPE_CHECKING:
+
+    class DecodedTensor(Tensor):
+        """The assignments of a single `Predicate`: a plain tensor that has been given the attributes of a `Decoded`."""
+
+        feasible: Tensor
+        optimal: Tensor
+        log_probability: Tensor
+
+else:
+    DecodedTensor = Tensor  # a subclass would pass itself on to every result, and into checkpoints
+
+Marginals = dict[str, Tensor]  # by predicate
 
 
 def _is_whole(number: object) -> bool:
@@ -82,18 +97,17 @@ class ExactQueries(Rules):
         is_free = name in definition.open and name not in definition.fixed and name not in self.symbols.templates
         return default if is_free or isinstance(bindings.get(name), Tensor) else bindings.pop(name, default)
 
-    def _by_predicate(self, results: dict[str, Tensor]) -> Any:
-        return next(iter(results.values())) if self._definition.positional and results else results
-
-    def _decoded(self, found: assignments.Assignments, is_one: bool) -> Any:
-        result = self._by_predicate(Decoded({name: own[0] if is_one else own for name, own in found.values.items()}))
-        result.feasible, result.optimal = (flags[0] if is_one else flags for flags in (found.feasible, found.optimal))
-        if not is_one:
+    def _decoded(self, found: assignments.Assignments) -> Decoded | DecodedTensor:
+        result: Decoded | DecodedTensor = Decoded(found.values)
+        if self._definition.positional and found.values:
+            result = cast(DecodedTensor, next(iter(found.values.values())))
+        result.feasible, result.optimal = found.feasible, found.optimal
+        if found.log_probability is not None:
             result.log_probability = found.log_probability
         return result
 
     @_never_compiled
-    def decode(self, /, *positional: Binding, **bindings: Binding) -> Any:
+    def decode(self, /, *positional: Binding, **bindings: Binding) -> Decoded | DecodedTensor:
         """The most probable assignment that obeys the rules; with `k=`, the k most probable, along a new first axis.
 
         The result's `.feasible` says which rows have one. Rules that are too large for a circuit go to the solver,
@@ -112,22 +126,23 @@ class ExactQueries(Rules):
         k = None if k is None else _at_least_one("k", k)
         purpose = Purpose.DECODING if self._exact else Purpose.ONLY_DECODING
         problem = self._run((probability.problem, purpose), positional, bindings)
-        return self._decoded(assignments.best(problem, k, float(seconds)), k is None)
+        return self._decoded(assignments.best(problem, k, float(seconds)))
 
     @_never_compiled
-    def sample(self, /, *positional: Binding, **bindings: Binding) -> Any:
+    def sample(self, /, *positional: Binding, **bindings: Binding) -> Decoded | DecodedTensor:
         """`sample(n, ...)` draws n assignments from the distribution given the rules, along a new first axis."""
         if positional and _is_whole(positional[0]):
             count, positional = positional[0], positional[1:]
         elif (count := self._option("n", bindings, None)) is None:
             raise LogicError("sample takes the number of assignments first, as in sample(10, ...).")
         count = _at_least_one("n", count)
-        return self._decoded(assignments.drawn(self._problem("sample", positional, bindings), count), False)
+        return self._decoded(assignments.drawn(self._problem("sample", positional, bindings), count))
 
     @_never_compiled
-    def marginals(self, /, *positional: Binding, **bindings: Binding) -> Any:
+    def marginals(self, /, *positional: Binding, **bindings: Binding) -> Marginals | Tensor:
         """The probabilities given that the rules hold, in the shape of each predicate's values."""
-        return self._by_predicate(queries.marginals(self._problem("marginals", positional, bindings)))
+        found = queries.marginals(self._problem("marginals", positional, bindings))
+        return next(iter(found.values())) if self._definition.positional and found else found
 
     def nll(self, target: Tensor | Mapping[str, Tensor], /, *positional: Binding, **bindings: Binding) -> Tensor:
         """−log P(target | rules) for each row. The target is as from `decode`, with -100 where it is not known."""

@@ -19,7 +19,6 @@ from logicc.compiler.render.cuda import driver, kernel
 from logicc.compiler.render.llvm import places
 from logicc.compiler.runtime import execution
 from logicc.compiler.runtime.signature import Mode
-from logicc.exact import evaluation
 
 from .grid import Grid
 from .ptx import Program
@@ -262,7 +261,6 @@ class Driver:
             (targets, "target_for", target_for),
             (kernel, "current_stream", lambda device: self.stream),
             (execution, "is_capturing", lambda tensor: self.graph is not None),
-            (evaluation, "_runner", functools.cache(evaluation._runner.__wrapped__)),
             (Mode, "reads_freely", False),
         ]
         with contextlib.ExitStack() as stack:

@@ -125,6 +125,9 @@ class _Translation:
         return self.emit(f"getelementptr i64, ptr %t, i64 {self.slots.get(name, name)}")
 
     def get(self, operand, kind):
+        if "_param_" in operand:
+            place = self.emit(f"getelementptr i64, ptr %m, i64 {PARAMETERS + int(operand.rpartition('_')[2])}")
+            return self.emit(f"load i64, ptr {place}")
         if operand[:2] in ("0f", "0d"):
             return self.emit(f"bitcast i{_bits(kind)} {int(operand[2:], 16)} to {_type(kind)}")
         if re.fullmatch(r"-?(0x[0-9a-fA-F]+|\d+)U?", operand):
@@ -154,10 +157,9 @@ class _Translation:
 
     def address(self, operand, words, kind, access):
         base, _, offset = operand.strip("[]").partition("+")
-        if "param" in words:
-            table = self.emit(f"getelementptr i64, ptr %m, i64 {PARAMETERS + int(base.rpartition('_')[2])}")
-            return self.emit(f"getelementptr i8, ptr {self.emit(f'load ptr, ptr {table}')}, i64 {offset or 0}")
         at = self.emit(f"add i64 {self.get(base, 'b64')}, {offset or 0}")
+        if "param" in words:
+            return self.emit(f"inttoptr i64 {at} to ptr")
         self.put(VALUE, "b64", at)
         spaces = sum(_SPACES.get(word, 0) for word in words) or 3
         return self.emit(

@@ -89,8 +89,7 @@ def test_a_card_takes_one_launch_for_a_chain(driver, limits):
         return tags, torch.autograd.grad(crf(logits, tags), [logits, crf.moves])
 
     got = results()
-    # For the best tags, the total weight, and that of the labels.
-    assert [work.name for work in driver.work].count("kernel") == 3
+    assert [work.name for work in driver.work].count("kernel") == 2  # for the best tags, and for the loss
     limits.kernels = False
     close(got, results())
 

@@ -15,7 +15,7 @@ from logicc.compiler.render.llvm.writer import BOOL, INT, Spread, Value, Writer
 PARAMETERS = "ptr %rows, i64 %stride, i64 %mask, i64 %columns, ptr %buffer"
 
 
-def _transposed(w: Writer, vectors: list[Value]) -> list[Value]:
+def transposed(w: Writer, vectors: list[Value]) -> list[Value]:
     """Interleaving the two halves of the list log2(lanes) times transposes it."""
     half = w.lanes // 2
     orders = [[start + lane // 2 + lane % 2 * w.lanes for lane in range(w.lanes)] for start in (0, half)]
@@ -54,11 +54,11 @@ def routine(dtype: torch.dtype, lanes: int, adds: bool) -> tuple[int, machine.Co
     with _squares(w, dtype) as block:
         if adds:
             # All rows are read before any is written, since narrow rows would make each read wait for the last write.
-            amounts = _transposed(w, [block.buffer.load(column, None, 0.0) for column in block.columns])
+            amounts = transposed(w, [block.buffer.load(column, None, 0.0) for column in block.columns])
             for row, wanted, before, amount in zip(block.rows, block.wanted, block.read(), amounts):
                 block.tensor.store(row, wanted, w.binary("add", before, amount))
         else:
-            for column, values in zip(block.columns, _transposed(w, block.read())):
+            for column, values in zip(block.columns, transposed(w, block.read())):
                 block.buffer.store(column, None, values)
     code = machine.Code("\n".join([*sorted(w.declarations), w.function("turn", PARAMETERS)]))
     return code.address("turn"), code

@@ -1,0 +1,196 @@
+"""Reads one step of a block's tensor into the circuit's leaves, and writes out what flowed into them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from logicc.compiler.render.llvm.writer import BOOL, DOUBLE, INT, SHORT, Value
+from logicc.compiler.runtime.logarithms import LOG_ZERO
+from logicc.exact.kernel.arguments import READINGS, Block
+from logicc.exact.kernel.machines import Machine
+from logicc.exact.kernel.numbers import Numbers, Totals
+from logicc.exact.variables import CODES, IGNORED
+
+
+class Reader:
+    """A position that does not exist, or that the mask leaves out, is never read. Its variables have the value 0."""
+
+    def __init__(self, numbers: Numbers, block: Block[Value], row: Value, step: Value) -> None:
+        m, w = numbers.m, numbers.w
+        self.numbers, self.m, self.w, self.block = numbers, m, w, block
+        self.width = self.width_of(m, block)
+        position = m.sub(step, block.lead)
+        is_inside, found = w.compare("ult", position, block.positions), [m.by_row(position)]
+        with w.only_if(m.both(m.is_set(block.is_masked), is_inside), found):
+            found[0] = w.cast("fptosi", m.order.get(position), INT)
+        self.present = m.both(m.both(is_inside, w.compare("le", 0, found[0])), w.compare("lt", row, m.call.rows))
+        position = w.select(self.present, found[0], 0)
+        # Of the step's first variable: in the tensor, and in targets and outputs, which always have rows.
+        self.own, self.in_rows = (
+            m.mul(m.add(m.mul(w.select(self.present, own, 0), block.positions), position), block.variables)
+            for own in (m.mul(row, block.has_rows), row)
+        )
+
+    def reads(self, reading: str) -> Value:
+        return self.w.compare("eq", self.block.reading, READINGS.index(reading))
+
+    @staticmethod
+    def width_of(m: Machine, block: Block[Value]) -> Value:
+        """The entries that a variable has in a tensor of floats."""
+        return m.w.select(m.w.compare("eq", block.reading, READINGS.index("sigmoid")), 1, block.values)
+
+    def first_of(self, variable: Value) -> Value:
+        return self.m.add(self.block.first, self.m.mul(variable, self.block.values))
+
+    def values(self, state: list[Value] | None = None) -> AbstractContextManager[Value]:
+        return self.m.each(self.block.values, state)
+
+    def entry(self, variable: Value, value: Value) -> Value:
+        return self.m.add(self.m.mul(variable, self.block.values), value)
+
+    def logit(self, entry: Value, is_first_value: Value) -> Value:
+        """Infinite logits become certainties that arithmetic can take."""
+        m, w = self.m, self.w
+        absent = w.select(is_first_value, w.constant(0.0, m.real), LOG_ZERO)
+        return w.select(self.present, m.lesser(m.greater(m.staged.get(entry), LOG_ZERO), -LOG_ZERO), absent)
+
+    def logit_of(self, variable: Value, value: Value) -> Value:
+        return self.logit(self.entry(variable, value), self.w.compare("eq", value, 0))
+
+    @contextmanager
+    def variables(self, reading: str) -> Iterator[Value]:
+        with self.w.only_if(self.reads(reading)), self.m.in_parts(self.block.variables) as variable:
+            yield variable
+
+    def load(self) -> None:
+        m, w, numbers, block = self.m, self.w, self.numbers, self.block
+        with self.variables(CODES) as variable:
+            self.make_certain(variable, m.fetch(block.tensor, INT, m.add(self.own, variable), self.present), None)
+        with w.only_if(m.fails(self.reads(CODES))):
+            count = m.mul(block.variables, self.width)
+            m.stage(block.tensor, m.mul(self.own, self.width), self.present, count)
+            with w.only_if(m.is_set(block.hides_nan)), m.in_parts(count) as entry:
+                found = m.staged.get(entry)
+                m.staged.set(entry, w.select(w.compare("eq", found, found), found, 0.0))
+            if not isinstance(numbers, Totals):  # a maximum would lose it
+                self.note_nan(count)
+        with self.variables("sigmoid") as variable:
+            for truth, number in enumerate(numbers.of_logit(self.logit(variable, w.constant(False, BOOL)))):
+                numbers.set(m.add(self.first_of(variable), truth), number)
+        with self.variables("log") as variable, self.values() as value:
+            numbers.set(m.add(self.first_of(variable), value), numbers.of_log(self.logit_of(variable, value)))
+        with self.variables("softmax") as variable:
+            self.softmax(variable)
+
+    def note_nan(self, count: Value) -> None:
+        m, w = self.m, self.w
+        found = [m.by_row(0.0)]
+        with m.in_parts(count, found) as entry:
+            value = m.staged.get(entry)
+            found[0] = w.select(w.compare("ne", value, value), value, found[0])
+        m.add_to(m.notes, m.zero, w.converted(found[0], DOUBLE))
+
+    def softmax(self, variable: Value) -> None:
+        m, numbers, first = self.m, self.numbers, self.first_of(variable)
+        top, total = [m.by_row(-math.inf)], [m.by_row(0.0)]
+        with self.values(top) as value:
+            top[0] = m.greater(top[0], self.logit_of(variable, value))
+        with self.values(total) as value:
+            number = numbers.of_log(m.sub(self.logit_of(variable, value), top[0]))
+            numbers.set(m.add(first, value), number)
+            total[0] = m.add(total[0], numbers.plain(number)) if isinstance(numbers, Totals) else total[0]
+        if isinstance(numbers, Totals):
+            inverse = self.w.binary("div", 1.0, total[0])
+            with self.values() as value:
+                mantissa, exponent = numbers.get(m.add(first, value))
+                numbers.set(m.add(first, value), (m.mul(mantissa, inverse), exponent))
+
+    def make_certain(self, variable: Value, code: Value, is_given: Value | None) -> list[Value]:
+        """Gives the weight that the value had."""
+        m, w, numbers = self.m, self.w, self.numbers
+        before = [*numbers.of_test(w.constant(True, BOOL))]
+        code = w.converted(w.select(w.compare("ult", code, self.block.values), code, -1), SHORT)
+        with self.values(before) as value:
+            row, is_meant = m.add(self.first_of(variable), value), w.compare("eq", code, w.converted(value, SHORT))
+            if is_given is None:
+                numbers.set(row, numbers.of_test(is_meant))
+            else:
+                before[:] = numbers.chosen(is_meant, old := numbers.get(row), before)
+                numbers.set(row, numbers.chosen(is_given, numbers.of_test(is_meant), old))
+        return before
+
+    def target(self, variable: Value, tensor: Value) -> Value:
+        """`IGNORED` where there is none."""
+        m = self.m
+        present = m.both(self.present, m.is_set(tensor))
+        return self.w.select(present, m.fetch(tensor, INT, m.add(self.in_rows, variable), present), IGNORED)
+
+    def take_targets(self) -> None:
+        """Notes the targets' own log probability, or NaN if one is no value."""
+        m, w, block = self.m, self.w, self.block
+        total = [m.by_row(0.0, DOUBLE)]
+        with m.in_parts(block.variables, total) as variable:
+            code = self.target(variable, block.targets)
+            is_given = w.compare("ne", code, IGNORED)
+            log = self.numbers.log(self.make_certain(variable, code, is_given))
+            log = w.select(w.compare("ult", code, block.values), log, math.nan)
+            total[0] = m.add(total[0], w.select(is_given, log, 0.0))
+        m.add_to(m.notes, m.zero, total[0])
+
+    def taken_flow(self, row: Value) -> Value:
+        flow = self.m.flows.get(row)
+        self.m.flows.set(row, 0.0)
+        return flow
+
+    def add_gradient(self, pull: Value) -> None:
+        """A target's value has a flow of minus `pull` besides its own."""
+        m, w, block = self.m, self.w, self.block
+        with self.variables("log") as variable, self.values() as value:
+            m.staged.set(self.entry(variable, value), self.taken_flow(m.add(self.first_of(variable), value)))
+        if isinstance(self.numbers, Totals):
+            with w.only_if(m.is_set(block.targets)), m.in_parts(block.variables) as variable:
+                self.pull_towards(variable, pull)
+            self.through_logits(self.numbers)
+        count = m.mul(block.variables, self.width)
+        m.add_staged(block.gradient, m.mul(self.in_rows, self.width), self.present, count)
+
+    def pull_towards(self, variable: Value, pull: Value) -> None:
+        m, w = self.m, self.w
+        code = w.converted(self.target(variable, self.block.targets), SHORT)
+        with self.values() as value:
+            row, is_meant = m.add(self.first_of(variable), value), w.compare("eq", code, w.converted(value, SHORT))
+            m.flows.set(row, m.sub(m.flows.get(row), w.select(is_meant, pull, 0.0)))
+
+    def through_logits(self, numbers: Totals) -> None:
+        """A variable that the circuit does not read has no flow, and gets no gradient even if it is NaN."""
+        m, w = self.m, self.w
+
+        def share_of(flow: Value, row: Value) -> Value:
+            return w.select(m.is_set(flow), m.mul(flow, numbers.plain(numbers.get(row))), 0.0)
+
+        with self.variables("sigmoid") as variable:
+            no, yes = (m.add(self.first_of(variable), value) for value in (0, 1))
+            m.staged.set(variable, m.sub(share_of(self.taken_flow(yes), no), share_of(self.taken_flow(no), yes)))
+        with self.variables("softmax") as variable:
+            total, first = [m.by_row(0.0)], self.first_of(variable)
+            with self.values(total) as value:
+                total[0] = m.add(total[0], m.flows.get(m.add(first, value)))
+            with self.values() as value:
+                row = m.add(first, value)
+                m.staged.set(self.entry(variable, value), m.sub(self.taken_flow(row), share_of(total[0], row)))
+
+    def write_choices(self, is_feasible: Value) -> None:
+        """The value that has the flow; or where the circuit does not read a variable, the greatest."""
+        m, w = self.m, self.w
+        with m.in_parts(self.block.variables) as variable:
+            best = [m.by_row(-math.inf), m.by_row(0, SHORT)]
+            with self.values(best) as value:
+                row = m.add(self.first_of(variable), value)
+                key = w.select(m.is_set(self.taken_flow(row)), math.inf, self.numbers.get(row)[0])
+                is_better = w.compare("lt", best[0], key)
+                best[:] = w.select(is_better, key, best[0]), w.select(is_better, w.converted(value, SHORT), best[1])
+            lacking = w.select(self.reads("sigmoid"), w.constant(0, SHORT), -1)
+            choice = w.converted(w.select(is_feasible, best[1], lacking), INT)
+            m.put(self.block.choices, m.add(self.in_rows, variable), self.present, choice)

@@ -1,0 +1,171 @@
+"""The kernel's two kinds of number: weights to add up, and logarithms of which to take the greatest.
+
+A *flow* is the share of the result that goes through a row of the circuit, which is the gradient by its logarithm.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from logicc.compiler.render.llvm import functions
+from logicc.compiler.render.llvm.writer import DOUBLE, INT, SHORT, Value
+from logicc.compiler.runtime.logarithms import LOG_ZERO
+from logicc.exact.kernel.machines import Array, Machine
+
+Number = Sequence[Value]
+
+
+class Product(NamedTuple):
+    factors: tuple[Value, Value]  # rows of the circuit
+    number: Number
+
+
+# Given a state and what updates it for one product, gives the state after all of a sum's.
+Products = Callable[[list[Value], Callable[[list[Value], Product], list[Value]]], list[Value]]
+
+
+class Numbers(ABC):
+    FIELDS: int
+
+    def __init__(self, m: Machine) -> None:
+        self.m, self.w = m, m.w
+
+    def get(self, row: Value, array: Array | None = None) -> Number:
+        start = self.m.mul(row, self.FIELDS)
+        return [(array or self.m.values).get(start, field) for field in range(self.FIELDS)]
+
+    def set(self, row: Value, number: Number, array: Array | None = None) -> None:
+        for field, value in enumerate(number):
+            (array or self.m.values).set(self.m.mul(row, self.FIELDS), value, field)
+
+    def chosen(self, test: Value, then: Number, otherwise: Number) -> Number:
+        return [self.w.select(test, a, c) for a, c in zip(then, otherwise)]
+
+    def pass_on(self, product: Product, flow: Value) -> None:
+        for factor in product.factors:
+            self.m.add_to(self.m.flows, factor, flow)
+
+    def if_any(self, test: Value, is_rare: bool = False) -> AbstractContextManager[None]:
+        return self.w.only_if(self.w.any_lane(test), None, is_rare)
+
+    @abstractmethod
+    def of_test(self, holds: Value) -> Number: ...
+
+    @abstractmethod
+    def of_log(self, log: Value) -> Number: ...
+
+    @abstractmethod
+    def of_logit(self, logit: Value) -> tuple[Number, Number]:
+        """For false and for true."""
+
+    @abstractmethod
+    def log(self, number: Number) -> Value:
+        """In double precision."""
+
+    @abstractmethod
+    def times(self, a: Number, c: Number) -> Number: ...
+
+    @abstractmethod
+    def total(self, products: Products, width: int | None) -> Number:
+        """`width` is how many there are, where that is known."""
+
+    @abstractmethod
+    def share_out(self, row: Value, flow: Value, products: Products) -> None:
+        """Passes a sum's flow on to the factors of its products."""
+
+
+class Totals(Numbers):
+    """A mantissa, and a power of two that is a float of its own, so nothing underflows. 0 has a huge negative one."""
+
+    FIELDS = 2
+
+    def of_test(self, holds: Value) -> Number:
+        return self.m.by_row(1.0), self.w.select(holds, self.m.by_row(0.0), 2 * LOG_ZERO)
+
+    def of_log(self, log: Value) -> Number:
+        power = self.m.mul(log, functions.LOG2_E)
+        return functions.exp2_mantissa(self.w, power), functions.rounded(self.w, power)
+
+    def of_logit(self, logit: Value) -> tuple[Number, Number]:
+        size, is_negative = self.w.call("fabs", logit), self.w.compare("lt", logit, 0.0)
+        no, yes = (functions.Logistic(self.w, size, test) for test in (self.m.fails(is_negative), is_negative))
+        return (no.sigmoid_mantissa(), no.sigmoid_exponent()), (yes.sigmoid_mantissa(), yes.sigmoid_exponent())
+
+    def plain(self, number: Number, top: Value | None = None) -> Value:
+        """The number over 2 to the `top`, which is no less than its exponent."""
+        exponent = number[1] if top is None else self.m.sub(number[1], top)
+        return self.m.mul(number[0], functions.two_to(self.w, exponent, True))
+
+    def log(self, number: Number) -> Value:
+        mantissa, exponent = (self.w.converted(part, DOUBLE) for part in number)
+        return self.w.call("fmuladd", exponent, math.log(2), functions.log(self.w, mantissa))
+
+    def normalised(self, mantissa: Value, exponent: Value) -> Number:
+        """With a mantissa from 1 to 2. The bits of its own power of two give those of the inverse."""
+        w = self.w
+        integer, digits, bias = (INT, 52, 1023) if mantissa.type == DOUBLE else (SHORT, 23, 127)
+        bits = w.binary("and", w.cast("bitcast", mantissa, integer), 2 * bias + 1 << digits)
+        inverse = w.cast("bitcast", w.binary("sub", 2 * bias << digits, bits), mantissa.type)
+        power = w.cast("sitofp", w.binary("sub", w.binary("lshr", bits, digits), bias), mantissa.type)
+        return self.m.mul(mantissa, inverse), self.m.add(exponent, power)
+
+    def times(self, a: Number, c: Number) -> Number:
+        return self.m.mul(a[0], c[0]), self.m.add(a[1], c[1])
+
+    def added(self, products: Products) -> Number:
+        m = self.m
+        (top,) = products([m.by_row(-math.inf)], lambda top, product: [m.greater(top[0], product.number[1])])
+        (total,) = products([m.by_row(-0.0)], lambda total, product: [m.add(total[0], self.plain(product.number, top))])
+        return total, top
+
+    def total(self, products: Products, width: int | None) -> Number:
+        return self.normalised(*(products([], lambda _, only: [*only.number]) if width == 1 else self.added(products)))
+
+    def share_out(self, row: Value, flow: Value, products: Products) -> None:
+        """The sum is added up again, since an exponent may have been too large to take up what its mantissa gained."""
+        total, top = self.added(products)
+        scale = self.w.binary("div", flow, total)
+
+        def each(state: list[Value], product: Product) -> list[Value]:
+            self.pass_on(product, self.m.mul(self.plain(product.number, top), scale))
+            return state
+
+        products([], each)
+
+
+class Greatest(Numbers):
+    """Each variable's logarithms are relative to its greatest. The first of a sum's best products gets all its flow."""
+
+    FIELDS = 1
+
+    def of_test(self, holds: Value) -> Number:
+        return [self.w.select(holds, self.m.by_row(0.0), LOG_ZERO)]
+
+    def of_log(self, log: Value) -> Number:
+        return [log]
+
+    def of_logit(self, logit: Value) -> tuple[Number, Number]:
+        return [self.m.lesser(self.m.sub(0.0, logit), 0.0)], [self.m.lesser(logit, 0.0)]
+
+    def log(self, number: Number) -> Value:
+        return self.w.converted(number[0], DOUBLE)
+
+    def times(self, a: Number, c: Number) -> Number:
+        return [self.m.add(a[0], c[0])]
+
+    def total(self, products: Products, width: int | None) -> Number:
+        return products([self.m.by_row(-math.inf)], lambda top, product: [self.m.greater(product.number[0], top[0])])
+
+    def share_out(self, row: Value, flow: Value, products: Products) -> None:
+        w, (best,) = self.w, self.get(row)
+
+        def each(left: list[Value], product: Product) -> list[Value]:
+            is_best = w.compare("eq", product.number[0], best)
+            self.pass_on(product, w.select(is_best, left[0], 0.0))
+            return [w.select(is_best, 0.0, left[0])]
+
+        products([flow], each)

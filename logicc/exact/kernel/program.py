@@ -1,0 +1,173 @@
+"""The kernel's course for a row: up the circuit to its result, and down again with the flows.
+
+A chain goes up from its last step to its first, and keeps only the states between them. On the way down it computes
+each step again, so the memory in use stays that of one step.
+
+With targets, all this happens twice: first with the targets as certain values, and then without them. The result is
+then −log P(targets | rules).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from logicc.compiler.render.llvm.writer import BOOL, DOUBLE, INT, Value
+from logicc.compiler.runtime.logarithms import LOG_FLOOR, LOG_ZERO
+from logicc.exact.kernel.arguments import Block
+from logicc.exact.kernel.leaves import Reader
+from logicc.exact.kernel.numbers import Numbers, Totals
+from logicc.exact.kernel.sums import Sums
+from logicc.exact.variables import IGNORED
+
+
+class Program:
+    """Each part of the code is written once, since its length is the time that it takes to compile."""
+
+    def __init__(self, numbers: Numbers) -> None:
+        self.numbers, self.m, self.w = numbers, numbers.m, numbers.w
+        self.call, self.wiring, self.adds_up = self.m.call, self.m.wiring, isinstance(numbers, Totals)
+
+    def written(self) -> Value:
+        """Gives whether some row's result is NaN."""
+        m, w, call = self.m, self.w, self.call
+        with w.only_if(m.has_rows()):
+            with m.in_parts(self.wiring.end) as row:
+                m.flows.set(row, 0.0)
+            with m.in_parts(w.constant(2, INT)) as row:
+                self.numbers.set(row, self.numbers.of_test(m.is_set(row)))
+        state = [w.constant(True, BOOL), w.constant(False, BOOL)]
+        with m.rows(state) as self.row:
+            self.prepare_row()
+            passes = [state[0], m.by_row(0.0, DOUBLE), m.by_row(0.0, DOUBLE), m.by_row(0.0, DOUBLE)]
+            with w.loop(m.sub(0, call.has_targets), w.constant(1, INT), 1, passes) as number:
+                self.is_first, self.is_given = passes[0], w.compare("lt", number, 0)
+                passes[:] = w.constant(False, BOOL), *self.one_pass(passes[1:])
+            result, exists = w.converted(self.result(*passes[1:]), m.real), w.compare("lt", self.row, call.rows)
+            with m.in_parts(w.constant(1, INT)):
+                m.put(call.results, self.row, exists, result)
+            is_nan = w.any_lane(m.both(exists, w.compare("ne", result, result)))
+            state[:] = w.constant(False, BOOL), w.binary("or", state[1], is_nan)
+        return state[1]
+
+    def is_zero(self, log: Value) -> Value:
+        return self.w.compare("lt", log, LOG_ZERO / 2)
+
+    def result(self, total: Value, allowed: Value, noted: Value) -> Value:
+        """A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself."""
+        m, w = self.m, self.w
+        if not self.adds_up:
+            return m.add(total, noted)
+        loss = w.select(self.is_zero(allowed), -LOG_FLOOR, m.sub(total, allowed))
+        loss = m.sub(loss, w.select(self.is_zero(noted), LOG_FLOOR, noted))
+        total = w.select(m.is_set(self.call.is_share), m.lesser(total, 0.0), total)
+        return w.select(m.is_set(self.call.has_targets), loss, total)
+
+    def prepare_row(self) -> None:
+        """Clears its outputs, and lists the positions that its mask keeps, followed by -1."""
+        m, w, call = self.m, self.w, self.call
+        with m.each(self.wiring.blocks) as number:
+            block = m.block(number)
+            variables = m.mul(block.positions, block.variables)
+            with w.only_if(m.is_set(block.gradient)):
+                m.fill(block.gradient, self.row, m.mul(variables, Reader.width_of(m, block)), w.constant(0, m.real))
+            if not self.adds_up:
+                with w.only_if(m.both(m.is_set(block.choices), m.is_set(block.is_masked))):
+                    m.fill(block.choices, self.row, variables, w.constant(IGNORED, INT))
+        with m.in_parts(call.mask_length) as position:
+            m.order.set(position, -1.0)
+        with w.only_if(m.is_set(call.mask)), m.each_row(self.row) as (row, set_order):
+            count = [m.zero]
+            with m.each(call.mask_length, count) as position:
+                address = m.element(call.mask, "i8", m.add(m.mul(row, call.mask_stride), position))
+                is_kept = m.is_set(Value(w.run(f"load i8, ptr {address}"), "i8"))
+                set_order(count[0], w.select(is_kept, w.converted(position, m.real), -1.0))
+                count[0] = m.add(count[0], w.converted(is_kept, INT))
+
+    def one_pass(self, found: list[Value]) -> list[Value]:
+        """Updates the log of the total, that under the targets, and what the leaves noted.
+
+        Its turns are: the fixed part, the steps on the way up, the steps on the way down, and the fixed part again.
+        """
+        m, w, steps, found = self.m, self.w, self.call.steps, list(found)
+        last = m.add(m.mul(steps, 2), 1)
+        with m.in_parts(w.constant(1, INT)):
+            m.notes.set(m.zero, 0.0)
+        with m.each(m.add(w.select(m.is_set(self.call.goes_back), last, steps), 1), found) as turn:
+            is_up = w.compare("le", turn, steps)
+            self.is_fixed = w.binary("or", w.compare("eq", turn, 0), w.compare("eq", turn, last))
+            self.step = w.select(is_up, m.sub(steps, turn), m.sub(turn, m.add(steps, 1)))
+            self.end = w.select(self.is_fixed, self.wiring.fixed_end, self.wiring.end)
+            with w.only_if(w.compare("ne", turn, last)):
+                self.go_up(is_up)
+            with w.only_if(w.compare("eq", turn, steps), found):
+                found[:] = self.turn_round(*found)
+            with w.only_if(m.fails(is_up)):
+                self.go_down(*found)
+        return found
+
+    @contextmanager
+    def blocks(self) -> Iterator[tuple[Block[Value], Reader]]:
+        w, wiring = self.w, self.wiring
+        first = w.select(self.is_fixed, 0, wiring.fixed_blocks)
+        with w.loop(first, w.select(self.is_fixed, wiring.fixed_blocks, wiring.blocks), 1) as number:
+            block = self.m.block(number)
+            yield block, Reader(self.numbers, block, self.row, w.select(self.is_fixed, 0, self.step))
+
+    def groups(self) -> tuple[Value, Value]:
+        w, wiring = self.w, self.wiring
+        return w.select(self.is_fixed, 0, wiring.fixed_groups), w.select(
+            self.is_fixed, wiring.fixed_groups, wiring.groups
+        )
+
+    def go_up(self, keeps_states: Value) -> None:
+        m, w, numbers, wiring = self.m, self.w, self.numbers, self.wiring
+        kept = m.mul(self.step, wiring.states)
+        with m.in_parts(w.select(self.is_fixed, 0, wiring.states)) as state:
+            later = numbers.get(m.add(m.add(kept, wiring.states), state), m.history)
+            numbers.set(m.add(wiring.first_state, state), later)
+        with self.blocks() as (block, leaves):
+            with w.only_if(w.binary("or", self.is_first, m.fails(m.is_set(block.is_shared)))):
+                leaves.load()
+            if self.adds_up:
+                with w.only_if(m.both(self.is_given, m.is_set(block.targets))):
+                    leaves.take_targets()
+        with w.loop(*self.groups(), 1) as number:
+            Sums(numbers, m.group(number)).forward()
+        with m.in_parts(w.select(keeps_states, wiring.states, 0)) as state:
+            numbers.set(m.add(kept, state), numbers.get(m.add(m.sub(self.end, wiring.states), state)), m.history)
+        with w.only_if(m.both(self.is_first, self.is_fixed)), w.loop(wiring.fixed_groups, wiring.groups, 1) as number:
+            sums = Sums(numbers, m.group(number))
+            with w.only_if(sums.is_matrix):
+                sums.matrix().prepare()
+
+    def turn_round(self, total: Value, allowed: Value, noted: Value) -> list[Value]:
+        """Reads the result, and gives it its flow."""
+        m, w, root = self.m, self.w, self.m.sub(self.end, 1)
+        total = self.numbers.log(self.numbers.get(root))
+        is_second = m.both(m.is_set(self.call.has_targets), m.fails(self.is_given))
+        allowed = w.select(is_second, allowed, total)
+        m.wait()
+        noted = w.select(is_second, noted, m.notes.get(m.zero))
+        with m.in_parts(w.constant(1, INT)):
+            sign = w.select(self.is_given, w.constant(-1.0, m.real), 1.0)
+            m.flows.set(root, w.select(self.is_zero(allowed), 0.0, m.by_row(sign)))
+        return [total, allowed, noted]
+
+    def go_down(self, total: Value, allowed: Value, noted: Value) -> None:
+        m, w, wiring = self.m, self.w, self.wiring
+        first, stop = self.groups()
+        with w.loop(first, stop, 1) as number:
+            Sums(self.numbers, m.group(m.sub(m.add(first, stop), m.add(number, 1)))).backward()
+        pull = w.select(w.binary("or", self.is_given, self.is_zero(noted)), 0.0, m.by_row(1.0))
+        with self.blocks() as (block, leaves):
+            # What the two passes send to a shared block adds up in its flows.
+            with w.only_if(m.both(m.is_set(block.gradient), m.fails(m.both(self.is_given, m.is_set(block.is_shared))))):
+                leaves.add_gradient(pull)
+            if not self.adds_up:
+                with w.only_if(m.is_set(block.choices)):
+                    leaves.write_choices(m.fails(self.is_zero(total)))
+        is_last = w.compare("eq", m.add(self.step, 1), self.call.steps)
+        results = m.sub(w.select(is_last, wiring.fixed_end, wiring.end), wiring.states)
+        with m.in_parts(w.select(self.is_fixed, 0, wiring.states)) as state:
+            m.flows.set(m.add(results, state), leaves.taken_flow(m.add(wiring.first_state, state)))

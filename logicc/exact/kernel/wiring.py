@@ -1,0 +1,101 @@
+"""Lists a circuit's sums for the kernel, in groups of one height and width, and finds the matrices among them."""
+
+from __future__ import annotations
+
+import itertools
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from logicc.compiler.graph.nodes import grouped
+from logicc.exact.circuit import Circuit
+from logicc.exact.kernel.arguments import TILE, Group, Wiring
+from logicc.exact.structure import independent_parts
+from logicc.exact.sums import ONE, ZERO, Pairs
+
+_LEAST_SIDE = 4  # of a matrix
+_LEAST_DENSITY = 0.25
+
+Layer = dict[int, Pairs]  # by row
+
+
+class Wired(NamedTuple):
+    table: Tensor
+    numbers: Wiring[int]
+    widest: int  # the most sums in a group
+
+
+def _layers(sums: Sequence[Pairs], first: int) -> list[Layer]:
+    heights, layers = [0] * first, list[Layer]()
+    for row, pairs in enumerate(sums, first):
+        height = 0
+        for a, b in pairs:
+            height = max(height, heights[a], heights[b])
+        heights.append(height + 1)
+        if height == len(layers):
+            layers.append({})
+        layers[height][row] = pairs
+    return layers
+
+
+def _shared_rows(circuit: Circuit, is_shared: Sequence[bool]) -> set[int]:
+    """The rows of the circuit that have one value for the whole batch."""
+    spans = itertools.pairwise(itertools.accumulate(circuit.blocks, initial=2))
+    shared = {ZERO, ONE, *[row for span, own in zip(spans, is_shared) if own for row in range(*span)]}
+    for row, pairs in enumerate(circuit.fixed, circuit.first_fixed):
+        if all(a in shared and b in shared for a, b in pairs):
+            shared.add(row)
+    return shared
+
+
+def _matrices(layer: Layer, shared: set[int]) -> Iterator[Layer]:
+    """Sums that weigh much the same rows by shared factors, filled up with zeros."""
+    weighted: dict[int, dict[int, int]] = {}
+    for row, pairs in layer.items():
+        if len(pairs) >= _LEAST_SIDE:
+            factors = {b if a in shared else a: a if a in shared else b for a, b in pairs if a in shared or b in shared}
+            if len(factors) == len(pairs):
+                weighted[row] = factors
+    rows = list(weighted)
+    for part in independent_parts([tuple(weighted[row]) for row in rows]):
+        own = {rows[place]: weighted[rows[place]] for place in part}
+        columns = sorted({column for factors in own.values() for column in factors})
+        if len(own) >= _LEAST_SIDE and sum(map(len, own.values())) >= _LEAST_DENSITY * len(own) * len(columns):
+            yield {row: tuple([(factors.get(c, ZERO), c) for c in columns]) for row, factors in own.items()}
+
+
+def _groups(layers: Sequence[Layer], shared: set[int]) -> Iterator[tuple[Layer, bool]]:
+    """With whether each is a matrix."""
+    for layer in layers:
+        for matrix in list(_matrices(layer, shared)) if shared else ():
+            layer = {row: pairs for row, pairs in layer.items() if row not in matrix}
+            yield matrix, True
+        for same_width in grouped(layer.items(), lambda item: len(item[1])).values():
+            yield dict(same_width), False
+
+
+def wired(circuit: Circuit, is_shared: Sequence[bool], device: torch.device) -> Wired:
+    first_state = circuit.first_of_step + circuit.step_leaves
+    first_sum, shared = first_state + circuit.states, _shared_rows(circuit, is_shared) if circuit.step else set()
+    fixed = list(_groups(_layers(circuit.fixed, circuit.first_fixed), set()))
+    groups = [*fixed, *_groups(_layers(circuit.step, first_sum), shared)]
+    heads, listed, coefficients, spare = list[int](), list[int](), 0, 0
+    for sums, is_matrix in groups:
+        start, width = len(groups) * len(Group._fields) + len(listed), len(next(iter(sums.values())))
+        heads += Group(start, len(sums), width, coefficients if is_matrix else -1, spare)
+        for row, pairs in sums.items():
+            listed.append(row)
+            for pair in pairs:
+                listed += pair
+        if is_matrix:
+            padded = -(-len(sums) // TILE) * TILE
+            coefficients, spare = coefficients + 2 + padded * width, spare + 2 + width + padded
+    table = torch.frombuffer(array("i", heads + listed), dtype=torch.int32).to(device)
+    numbers = Wiring(
+        0, len(fixed), len(groups), circuit.fixed_blocks, len(circuit.blocks), circuit.first_of_step, first_state,
+        circuit.states, first_sum + len(circuit.step), max(circuit.blocks, default=0), spare, coefficients,
+    )  # fmt: skip
+    return Wired(table, numbers, max([len(sums) for sums, _ in groups]))
