@@ -13,7 +13,7 @@ from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Reduce,
 from logicc.compiler.ir.verifier import verify
 from logicc.compiler.render.regions import Runner, is_column
 from logicc.compiler.render.torch.layout import Layout
-from logicc.compiler.render.torch.renderer import Renderer, real_of
+from logicc.compiler.render.torch.renderer import Renderer, for_torch, real_of
 from logicc.compiler.render.torch.tiles import Tiles
 from logicc.compiler.runtime import calls, kernels
 from logicc.compiler.runtime.blocks import Block, Observer, Step
@@ -118,7 +118,7 @@ class _Steps:
     def in_torch(self, region: Region, inputs: Sequence[Node]) -> Block:
         if not (self.is_plain or self.mode.traced) and (rest := _after_plug_ins(region)):
             return Block([_Steps(self.mode, inputs, False, None).whole(rest)])
-        steps = _Steps(self.mode, inputs, True, None)
+        steps, region = _Steps(self.mode, inputs, True, None), for_torch(region)
         return Block([Renderer(steps.whole, region.children).region(region)], traced=self.mode.traced)
 
     def made(self, node: Node) -> Step:

@@ -7,6 +7,7 @@ from enum import Enum, auto
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import const
 from logicc.compiler.ir import build as b
+from logicc.compiler.ir.fields import without_unread_fields
 from logicc.compiler.ir.gradient import Gradient, carriers
 from logicc.compiler.ir.nodes import Apply, Arriving, Loop, Offer, Ranking, Reduce, Region, Store, nodes_under
 from logicc.compiler.schedule import nests, tables
@@ -27,6 +28,7 @@ def scheduled(region: Region, job: Job, facts: Facts, by_strides: bool = False) 
     loops = (*region.dims, *region.over) if isinstance(region, Ranking) else region.dims
     parts = nests.specialised((region.body, region.guard if isinstance(region, Ranking) else None), facts)
     parts = nests.with_branches(nests.laid_out_as_read(nests.without_idle_tables(parts), facts))
+    parts = without_unread_fields(parts)
     parts = nests.nested(nests.merged_sums(parts), facts, by_strides)
     sharing = tables.Sharing(keeps_reductions=job is not Job.VALUE, by_strides=by_strides)
     body, guard = [part and sharing.shared(part, loops) for part in parts]

@@ -27,7 +27,7 @@ from logicc.compiler.semantics.terms import Terms
 PLAIN, WIDE, LOG = "plain", "wide", "log"  # the forms in which an atom can be asked for
 _REUSE = 1.5  # reads for each entry, from which a table pays
 _FEW_READS = 12  # up to this many literal indices, each is better read by itself
-_TIED = 1e9
+_TIED, _FAINT = 1e12, 1e-30
 
 Indices = tuple[Node, ...]
 
@@ -48,9 +48,10 @@ class _Reads:
 class _Softmax:
     """Of one row. The greatest logits and the others are summed apart, so that 1 - p stays precise as p nears 1."""
 
+    inverse: Node  # 1 over the sum of exp(logit - top)
+    rest: Node  # that sum without the greatest, or `_TIED` if that ties with another
+    log_faint: Node  # the logarithm of `rest`, where that is under `_FAINT`
     top: Node
-    log_total: Node  # of exp(logit - top)
-    log_rest: Node  # the same without the greatest, or `_TIED` if that ties with another
 
 
 def _finite(logit: Node) -> Node:
@@ -140,36 +141,38 @@ class Atoms:
         is_nan = b.is_nan(top) if is_guarded else const(False)
         gap = b.select(is_nan, 0.0, b.sub(logit, top))
         share, is_top = b.apply(Op.EXP, b.select(b.less(0, gap), 0.0, gap)), b.at_most(0, gap)
-        tops, others = (over_classes(Fold.SUM, b.select(is_top, *parts)) for parts in ((share, 0.0), (0.0, share)))
+        total, others = over_classes(Fold.SUM, share), over_classes(Fold.SUM, b.select(is_top, 0.0, share))
         # Where the others underflow, they are summed again beside the greatest of them.
         lower = b.select(is_top, 2 * LOG_ZERO, b.not_below(gap, 2 * LOG_ZERO))
         second = b.not_below(over_classes(Fold.MAX, b.detach(lower)), 2 * LOG_ZERO)
         again = over_classes(Fold.SUM, b.apply(Op.EXP, b.sub(lower, second)))
-        is_tiny = b.less(others, 1e-30)
         precise = b.add(b.apply(Op.LOG, b.not_below(again, 0.5)), second)
-        log_others = b.select(is_tiny, precise, b.apply(Op.LOG, b.select(is_tiny, 1.0, others)), Op.RARELY)
-        log_total = b.apply(Op.LOG, b.not_below(b.add(tops, others), 0.5))
-        return [log_total, b.select(b.less(tops, 1.5), log_others, _TIED), top]
+        return [
+            b.div(1.0, b.not_below(total, 0.5)),
+            b.select(b.less(b.sub(total, others), 1.5), others, _TIED),
+            b.select(b.less(others, _FAINT), precise, 0.0, Op.RARELY),
+            top,
+        ]
 
     def from_softmax(
         self, atom: Atom, logit: Node, row: _Softmax, positive: bool, form: str, is_guarded: bool
     ) -> Scaled:
         is_nan = b.is_nan(row.top) if is_guarded else const(False)
-        gap = b.select(is_nan, 0.0, b.sub(_finite(b.select(is_nan, 0.0, logit)), b.select(is_nan, 0.0, row.top)))
-        log = b.sub(gap, row.log_total)
-        is_alone = b.both(b.equal(gap, 0), b.less(row.log_rest, _TIED / 2))
-        if positive:
-            result = _in_form(log, form)
-        elif form == PLAIN:
-            share = b.apply(Op.EXP, b.select(is_alone, b.sub(row.log_rest, row.log_total), log))
-            result = scaled.plain(b.select(is_alone, share, b.sub(1.0, share)))
+        gap = b.select(is_nan, 0.0, b.sub(_finite(logit), row.top))
+        share = b.mul(b.apply(Op.EXP, gap), row.inverse)
+        is_alone = b.both(b.equal(gap, 0), b.less(row.rest, _TIED / 2))
+        falsity = b.select(is_alone, b.mul(row.rest, row.inverse), b.sub(1.0, share))
+        if form == PLAIN:
+            result = scaled.plain(share if positive else falsity)
+        elif positive:
+            result = _in_form(b.add(gap, b.apply(Op.LOG, row.inverse)), form)
         else:
-            far = b.select(is_alone, 1.0, b.sub(1.0, b.apply(Op.EXP, log)))
-            near = b.select(is_alone, b.sub(row.log_rest, row.log_total), 0.0)
+            is_faint = b.both(is_alone, b.less(row.rest, _FAINT))
+            factor, log = b.select(is_faint, row.inverse, falsity), b.select(is_faint, row.log_faint, 0.0)
             if form == LOG:
-                result = scaled.plain(b.add(b.apply(Op.LOG, far), near))
+                result = scaled.plain(b.add(b.apply(Op.LOG, factor), log))
             else:
-                result = scaled.times(Scaled(far, const(0.0), 1), scaled.exp(near))
+                result = scaled.times(scaled.normalised(Scaled(factor, const(0.0), math.inf)), scaled.exp(log))
         return _poisoned(result, is_nan)
 
     def checked(self, atom: Atom, is_valid: Node, value: Node, shown: Node, mask: Guard) -> Node:
@@ -224,7 +227,7 @@ class Atoms:
         if dims:
             table, at = b.table(tuple(dims.values()), fields, len(fields) - 1), [row[dim] for dim in dims]
             fields = [b.load(table, at, i, 0.5, atom.site) for i in range(len(fields))]
-        return _Softmax(b.detach(fields[-1]), fields[0], fields[-2])
+        return _Softmax(fields[0], fields[1], fields[2], b.detach(fields[3]))
 
     def raw_at(self, atom: Atom, mask: Guard) -> Node:
         return self.terms.read(atom.source, atom.indices, mask, atom.site)

@@ -14,6 +14,7 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.ir import build as b
+from logicc.compiler.ir.fields import without_unread_fields
 from logicc.compiler.ir.nodes import (
     Apply,
     Axes,
@@ -29,6 +30,7 @@ from logicc.compiler.ir.nodes import (
     Stepwise,
     Table,
     nodes_under,
+    rewritten,
 )
 from logicc.compiler.render.torch.gathers import listed_rows
 from logicc.compiler.render.torch.layout import Layout, Ref
@@ -78,6 +80,14 @@ def _foreign(function: Callable[..., Any], merged: int, guard: Tensor | None, *o
 def _ranked(count: int, merged: int, guard: Tensor | None, keys: Tensor) -> Tensor:
     dims = tuple(range(merged))
     return best_cases(count, None if guard is None else leading(guard, dims), leading(keys, dims)).movedim(0, -1)
+
+
+def for_torch(region: Region) -> Region:
+    """With the forms that are meant for torch, and without what only the others read."""
+    names = ("body", "guard") if isinstance(region, Ranking) else ("body",)
+    parts = tuple([getattr(region, name) for name in names])
+    parts = rewritten(parts, lambda node: node.at_once if isinstance(node, Stepwise) else node)
+    return region.changed(**dict(zip(names, without_unread_fields(parts))))
 
 
 def _known_sizes(source: Node) -> Sequence[Node]:
@@ -169,8 +179,6 @@ class Renderer:
                 return Ref(self.emit(_foreign, function, len(over), *given), free)
             case Part(whole, position):
                 return Ref(self.emit(operator.getitem, self.value(whole).step, position), self.value(whole).axes)
-            case Stepwise(_, at_once):
-                return self.value(at_once)
             case Tiles():
                 return self.tiled(node)
             case t.Calc():
