@@ -133,6 +133,7 @@ def main() -> None:
     targets = summary.TORCH_RENDERER if arguments.torch_renderer else targets
     rows = measured(arguments, targets)
     table, faults = summary.table(rows, targets), [f"{row.title}: {fault}" for row in rows for fault in row.faults]
+    table = f"{table}\n\n{summary.floors(rows, targets)}".rstrip()
     print(f"\n{table}\n\nThe run took {time.perf_counter() - start:.0f} s.", flush=True)
     if arguments.markdown:
         write_markdown(arguments, table, faults)

@@ -16,6 +16,7 @@ from torch import nn
 
 HAND = "by hand"
 MODELS = "models alone"
+FLOOR = "floor"
 PEER_MODULES = ("pysignet", "ltn", "klay", "pysdd", "deeplog", "clingo")
 BACK_END_NAMES = (
     "product", "r-product", "s-product", "mixed", "lukasiewicz", "godel", "ltu", "ltn", "plug-in", "semantic",
@@ -39,7 +40,7 @@ class Options:
 @dataclass
 class Workload:
     """Each side returns a scalar. Names that start with "logicc" are ours, one for each interface. Other than
-    `HAND` and `MODELS`, the rest are peers; a peer that is not installed is None."""
+    `HAND`, `MODELS` and `FLOOR`, the rest are peers; a peer that is not installed is None."""
 
     name: str
     sides: dict[str, Callable[[], torch.Tensor] | None]
@@ -67,6 +68,27 @@ class Workload:
         if repeats > 1:  # the side before this one has taken over the processor's caches
             self.step(side)
         return seconds(lambda: self.step(side), repeats)
+
+
+class _Nothing(torch.autograd.Function):
+    """Reads each tensor once, and writes its gradient once. No loss with a backward pass in Python can do less."""
+
+    @staticmethod
+    def forward(context, *tensors):
+        context.gradients = [tuple([tensor.neg() for tensor in tensors])]
+        return tensors[0].new_empty(())
+
+    @staticmethod
+    def backward(context, _):
+        return context.gradients.pop()
+
+
+def with_floor(workload: Workload) -> Workload:
+    """Adds a side that has the workload's inputs or models, but computes no loss."""
+    models = workload.sides.get(MODELS)
+    if workload.trained:
+        workload.sides[FLOOR] = lambda: _Nothing.apply(*([models()] if models else workload.trained))
+    return workload
 
 
 Maker = Callable[[Options], Iterator[Workload]]
@@ -147,6 +169,8 @@ def _now() -> float:
 def in_turns(timers: dict[str, Callable[[int], float]], budget: float) -> dict[str, float]:
     """The median milliseconds of a step, by side. A timer runs a number of steps, and gives the seconds of one."""
     first = {name: timer(1) for name, timer in timers.items()}
+    # A side may still compile in its second step, and would then be taken for a slow one.
+    first = {name: min(time, timers[name](1)) if time < 6 * budget else time for name, time in first.items()}
     samples = {name: [] for name in timers}
     for turn in range(TURNS):
         for name, timer in timers.items():

@@ -4,10 +4,10 @@ import functools
 import math
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from benchmarks import harness
-from benchmarks.harness import HAND, MODELS, Maker, Options, Workload, is_ours
+from benchmarks.harness import FLOOR, HAND, MODELS, Maker, Options, Workload, is_ours
 from benchmarks.release import Release
 
 TOLERANCE = 1e-3
@@ -26,6 +26,7 @@ class Row:
     peers: dict[str, float] = field(default_factory=dict)
     hand: float | None = None
     models: float = 0
+    floor: float | None = None
     counted: bool = False
     notes: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -41,6 +42,11 @@ class Row:
     @property
     def best_peer(self) -> str | None:
         return min(self.peers, key=self.peers.get, default=None)
+
+    @property
+    def at_floor(self) -> "Row":
+        """The row of a loss that computes nothing."""
+        return replace(self, ours={FLOOR: self.floor} if self.floor else {}, release={})
 
     def net(self, time: float) -> float:
         return max(time - self.models, NOISE * self.models)
@@ -75,7 +81,7 @@ def rows(make: Maker, options: Options, release: Release | None, budget: float) 
         try:
             if workload := next(workloads, None):
                 row = Row(make.__name__, workload.name, workload.back_end, counted=not workload.uncounted)
-                values = _first_steps(workload, row)
+                values = _first_steps(workload if options.quick else harness.with_floor(workload), row)
         except Exception as error:
             row.faults.append(f"FAILED, with any later workloads of this function: {_described(error)}")
         theirs = release.answer() if release else {}
@@ -108,7 +114,7 @@ def _first_steps(workload: Workload, row: Row) -> dict[str, float]:
             values[side] = workload.value(side)
         except Exception as error:
             row.faults.append(f"FAILED in {side}: {_described(error)}")
-    compared = {side: value for side, value in values.items() if side != MODELS}
+    compared = {side: value for side, value in values.items() if side not in (MODELS, FLOOR)}
     first = next(iter(compared.values()), None)
     if not all(_agree(value, first) for value in compared.values()):
         row.faults.append("VALUES DISAGREE: " + "; ".join(f"{side} {value:.6g}" for side, value in compared.items()))
@@ -130,7 +136,7 @@ def _release_sides(workload: Workload, row: Row, values: dict[str, float], their
 
 
 def _record(row: Row, times: dict[str, float]) -> None:
-    row.hand, row.models = times.pop(HAND, None), times.pop(MODELS, 0)
+    row.hand, row.models, row.floor = times.pop(HAND, None), times.pop(MODELS, 0), times.pop(FLOOR, None)
     for side, time in times.items():
         if side.startswith("release, "):
             row.release[side.removeprefix("release, ")] = time

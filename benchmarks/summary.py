@@ -51,7 +51,7 @@ def figure(number: float | None) -> str:
 
 
 def header(targets: list[Target]) -> str:
-    times = ["logicc, ms", "release, ms", "by hand, ms", "best peer, ms", "models alone, ms"]
+    times = ["logicc, ms", "release, ms", "by hand, ms", "best peer, ms", "models alone, ms", "floor, ms"]
     numbers = times + [target.title for target in targets]
     return f"| workload | {' | '.join(numbers)} | notes |\n|---|{'--:|' * len(numbers)}---|"
 
@@ -61,7 +61,8 @@ def line(row: Row, targets: list[Target]) -> str:
     interface = row.slowest if row.ours else None
     ours = figure(row.ours.get(interface)) + (interface.removeprefix("logicc") if len(row.ours) > 1 else "")
     peer = f"{figure(row.peers[row.best_peer])}, {row.best_peer}" if row.peers else ""
-    cells = [row.title, ours, figure(row.release.get(interface)), figure(row.hand), peer, figure(row.models)]
+    cells = [row.title, ours, figure(row.release.get(interface)), figure(row.hand), peer]
+    cells += figure(row.models), figure(row.floor)
     for target in targets:
         ratio = figure(target.ratio(row))
         cells.append(f"**{ratio}**" if target.missed_by(row) else ratio)
@@ -104,3 +105,16 @@ def table(rows: list[Row], targets: list[Target]) -> str:
             ]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
+
+
+def floors(rows: list[Row], targets: list[Target]) -> str:
+    """The misses that no loss with a backward pass in Python could avoid."""
+    lines = []
+    for target in targets:
+        if ratios := list(target.by_workload([row.at_floor for row in rows]).values()):
+            missed = sorted({row.workload for row in rows if target.missed_by(row.at_floor)})
+            mean = figure(statistics.geometric_mean(ratios))
+            misses = f"It misses {target.each:g}× on: {'; '.join(missed) or 'none'}."
+            lines.append(f"- {target.title}: {mean}× over {len(ratios)} workloads. {misses}")
+    title = "The floor is a loss that reads its inputs and writes their gradients, but computes nothing."
+    return "\n".join([title, "", *lines]) if lines else ""

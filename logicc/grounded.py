@@ -20,7 +20,7 @@ from logicc.grounding.models import Function
 from logicc.logic import Expr, Rule, RuleSet, true
 from logicc.logic.aggregates import is_aggregate
 from logicc.logic.quantifiers import free_leaves
-from logicc.logic.tree import Held, services, unflatten
+from logicc.logic.tree import Compare, Held, services, unflatten
 from logicc.losses import objectives
 
 _KEPT_FORMS = 256
@@ -67,7 +67,10 @@ class _Abstracted:
 def _abstracted(owner: Any, exprs: list[Expr], weights: tuple[float, ...] | None) -> tuple[_Abstracted, Abstraction]:
     abstraction = Abstraction(lift_powers=True)
     trees = tuple([abstraction.rows(expr) for expr in exprs])
-    found = _Abstracted(trees, weights, trainable({**abstraction.models, **abstraction.data})), abstraction
+    # Only a comparison depends on what is trained, and finding that out takes a walk through each model.
+    compares = any(kind is Compare for rows in trees for kind, _, _ in rows)
+    trained = trainable({**abstraction.models, **abstraction.data}) if compares else frozenset()
+    found = _Abstracted(trees, weights, trained), abstraction
     object.__setattr__(owner, "abstracted", found)
     return found
 
@@ -75,9 +78,9 @@ def _abstracted(owner: Any, exprs: list[Expr], weights: tuple[float, ...] | None
 def _evaluate(found: tuple[_Abstracted, Abstraction]) -> Tensor:
     shape, abstraction = found
     weights, models, data = shape.weights, abstraction.models, abstraction.data
-    firsts: dict[Any, int] = {}  # which models share a call, or a reading of it, is part of the form
-    sharing = [firsts.setdefault(key, len(firsts)) for m in models.values() for key in (m.identity(), m.reader())]
-    form = (shape, *sharing, *[model.form() for model in models.values()])
+    # Which models share a call, or a head of its result, is part of the form.
+    calls, heads = [m.identity() for m in models.values()], [id(m.output) for m in models.values()]
+    form = (shape, *map(calls.index, calls), *map(heads.index, heads), *[model.form() for model in models.values()])
     known = _forms.get(form)
     if known is None:
         definition = _define([unflatten(list(rows)) for rows in shape.trees], weights, abstraction)
@@ -92,7 +95,7 @@ def _evaluate(found: tuple[_Abstracted, Abstraction]) -> Tensor:
         else (results.term_value if definition.as_term else results.truths,)
     )
     inputs = Inputs(models.values())
-    part = (request, 0, (*definition.signature(inputs, data, {}), None))
+    part = (request, 0, (*definition.entries(inputs, definition.names, data), None))
     return planner.run(plans, _Evaluation((definition, models)), inputs.key(part), inputs)
 
 

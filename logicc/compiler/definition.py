@@ -16,6 +16,7 @@ from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Enviro
 from logicc.compiler.resolve.resolver import Resolved, check_rules, resolve
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.counts import Ceiling
+from logicc.compiler.runtime.execution import ORDINARY
 from logicc.compiler.runtime.signature import Inputs, holds_tensors
 from logicc.data.columns import Column
 from logicc.data.frames import column_keys, has_columns, no_such_column
@@ -230,17 +231,14 @@ class Definition:
             f"{name} is not a name in the rules, or an option of this call. {suggestion(name, sorted(known))}"
         )
 
-    def signature(self, inputs: Inputs, stored: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[Any, ...]:
-        """An entry for each of `names`, or None where it is fixed or not bound."""
-        return self.entries(inputs, self.names, {**stored, **given} if stored else given)
-
     def entries(self, inputs: Inputs, names: Iterable[str], values: Mapping[str, Any]) -> tuple[Any, ...]:
+        """An entry for each name, or None where it is fixed or not bound."""
         entries: list[Any] = []
         columns: list[tuple[int, str, Column]] = []
         for name in names:
             value = values.get(name, self)
             if (
-                type(value) is torch.Tensor
+                type(value) in ORDINARY
                 and value.layout is _DENSE
                 and not value.is_nested
                 and name not in self.sharded
@@ -248,7 +246,7 @@ class Definition:
                 entries.append(inputs.tensor(value))
             elif value is self:
                 entries.append(None)
-            elif isinstance(value := self.reader.read(name, value), Column):
+            elif type(value) is not Individuals and isinstance(value := self.reader.read(name, value), Column):
                 columns.append((len(entries), name, value))
                 entries.append(None)
             else:

@@ -101,7 +101,8 @@ class Model(nn.Module):
 
     def ending(self) -> tuple[str | int | None, bool, bool]:
         """The part of `form` that can change between calls."""
-        return layers.ending(self._callable()), self.mixes_rows, self.reads_nan
+        module = self._modules.get("model")
+        return None if module is None else layers.ending(module), self.mixes_rows, self.reads_nan
 
     def identity(self) -> tuple[int, int]:
         """Equal for predicates that share a callable. Each `net.method` is a new object."""
@@ -157,8 +158,10 @@ class Model(nn.Module):
         return combines_inputs or not list(self.parameters())
 
     def _forward_pass(self, *inputs: Any) -> Any:
-        model = self._callable()
-        if type(layers.ending(model)) is str:
+        model: Any = self._modules.get("model")
+        if model is None:
+            model = self.model
+        elif type(layers.ending(model)) is str:
             return layers.scores(model, *inputs)
         if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self._takes_as_keywords(inputs[0]):
             # As in Hugging Face's Trainer, a column that the model has no use for is dropped.

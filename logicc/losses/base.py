@@ -105,7 +105,7 @@ class Rules(Planned):
             keywords = definition.accepted(positional, keywords)
             if len(positional) > bool(definition.positional):
                 definition.refuse_missing_columns(positional[-1], keywords, stored)
-        signature = definition.signature(inputs, stored, keywords)
+        signature = definition.entries(inputs, definition.names, {**stored, **keywords} if stored else keywords)
         if symbols.templates and inputs.device.type == "meta":
             refuse_lost_tables(symbols, inputs.values)
         weights = self.weights.tensor

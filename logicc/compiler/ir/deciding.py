@@ -28,6 +28,8 @@ def decided(roots: tuple[Node | None, ...], holding: Collection[Node]) -> tuple[
                 return value
             case Reduce(Fold.MAX, _, guard) if b.is_number(guard, False):
                 return const(-math.inf)
+            case Reduce(Fold.EITHER, over, guard, body) if guard and b.is_number(body, 1):
+                return b.select(b.reduce(Fold.ANY, over, None, guard), 1.0, 0.0)  # which can stop at the first case
             case Reduce(_, _, guard) if b.is_number(guard, True):
                 return node.changed(guard=None)
         return node

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.ir.nodes import Load, Table, nodes_under, operands_of, rewritten
+from logicc.compiler.ir.nodes import Load, Table, operands_of, rewritten_in_pairs
 
 
 def _fields_read(roots: tuple[Node | None, ...]) -> dict[Table, set[int]]:
@@ -37,6 +37,4 @@ def without_unread_fields(roots: tuple[Node | None, ...]) -> tuple[Node | None, 
             return node.changed(field=kept[original.source].index(original.field))
         return node
 
-    nodes = nodes_under(root for root in roots if root)
-    originals = iter(nodes)
-    return rewritten(roots, lambda node: narrowed(next(originals), node), nodes)
+    return rewritten_in_pairs(roots, narrowed)

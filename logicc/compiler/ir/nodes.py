@@ -310,3 +310,10 @@ def rewritten(roots: tuple[Any, ...], rewrite: Callable[[Any], Node], among: Seq
         if result is not node:
             done[node] = result
     return replaced(roots)
+
+
+def rewritten_in_pairs(roots: tuple[Any, ...], rewrite: Callable[[Any, Any], Node]) -> tuple[Any, ...]:
+    """As `rewritten`, but `rewrite` gets each node as it was, and then as it is with its new operands."""
+    nodes = nodes_under(root for root in roots if root is not None)
+    originals = iter(nodes)
+    return rewritten(roots, lambda node: rewrite(next(originals), node), nodes)

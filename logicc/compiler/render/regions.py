@@ -26,7 +26,7 @@ from logicc.compiler.render.torch.tiles import Cutting, Peaks
 from logicc.compiler.runtime import algebra
 from logicc.compiler.runtime.blocks import Block
 from logicc.compiler.runtime.checks import Checks
-from logicc.compiler.runtime.execution import is_ordinary, plain
+from logicc.compiler.runtime.execution import ORDINARY, is_ordinary, plain
 from logicc.compiler.runtime.signature import Mode
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.schedule.facts import Facts, Form, size_in
@@ -105,20 +105,23 @@ class Runner:
 
     def launched(self, values: Sequence[Any], checks: Checks | None = None) -> tuple[Launches, Outcome] | None:
         """None if no kernel takes these values, or if a check fails: torch then finds the case, and words the error."""
-        target, device = self.target, self.mode.device
+        target = self.target
         if not (target and limits.kernels and is_eager()):
             return None
-        key: tuple[Any, ...] = torch.is_grad_enabled(), target.setting()
-        for value in values:
-            if type(value) is int or not isinstance(value, Tensor):
-                key += (value,)
-            elif is_ordinary(value, device):
-                key += value.shape, value.stride(), value.dtype, value.requires_grad
-            else:
-                return None
-        launches = self.launches.get(key)
-        if launches is None and key not in self.launches:
-            launches = self.prepared(key, values)
+        key: list[Any] = [torch.is_grad_enabled(), target.setting()]
+        try:
+            for x in values:  # all that `is_ordinary` reads is here, so it is asked only once for each key
+                if type(x) in ORDINARY:
+                    key += x.shape, x.stride(), x.dtype, x.requires_grad, x.device, x.is_neg(), not x.data_ptr()
+                elif isinstance(x, Tensor):
+                    return None
+                else:
+                    key.append(x)
+        except RuntimeError:  # it has no strides or no memory of its own
+            return None
+        launches = self.launches.get(known := tuple(key))
+        if launches is None and known not in self.launches:
+            launches = self.prepared(known, values)
         flag = checks.last_flag if checks else None
         if launches is None or (outcome := launches.forward.run(values[: self.loaded], None, flag)) is None:
             return None
@@ -157,8 +160,9 @@ class Runner:
 
     def prepared(self, key: Any, values: Sequence[Any]) -> Launches | None:
         """None if an index is outside its tensor, or a tensor is of a kind that kernels do not read."""
+        are_ordinary = all(is_ordinary(value, self.mode.device) for value in values if isinstance(value, Tensor))
         with untraced(), building(self.table):
-            launches = self.launches_for(self.known(values), *key[:2])
+            launches = self.launches_for(self.known(values), *key[:2]) if are_ordinary else None
         if len(self.launches) >= _KEPT_SHAPES:
             self.launches = {}
         self.launches[key] = launches

@@ -145,6 +145,8 @@ class Inputs:
             entry = self.tensor(value)
             is_sparse = value.layout is not torch.strided
             return ("column", ColumnEntry(TensorEntry(*entry[1:]), is_sparse=True)) if is_sparse else entry
+        if isinstance(value, Individuals):
+            return "variable", self.describe(name, rows_of(name, value))
         if isinstance(value, int | float):
             return "number", self.add(value), float if isinstance(value, float) else int
         if isinstance(value, Held):
@@ -152,8 +154,6 @@ class Inputs:
             if isinstance(meaning, Individuals):
                 return self.describe(name, meaning)
             return "constant", self.describe(name, meaning)
-        if isinstance(value, Individuals):
-            return "variable", self.describe(name, rows_of(name, value))
         if isinstance(value, range):
             return "range", value
         if isinstance(value, str) or value is None:
@@ -181,17 +181,13 @@ class Inputs:
     def tensor(self, tensor: Tensor) -> tuple[Any, ...]:
         if self.compiling or self.sharding:
             return self.sharded_tensor(tensor) if self.sharding else self.traced_tensor(tensor)
-        entry = self.entries.get(id(tensor))
-        if entry is None:
-            slot, shape = self.note(tensor), tensor.shape
-            if type(tensor) not in ORDINARY and not (holds_its_values(tensor) or is_dtensor(tensor)):
-                self.traced = True
-            if shape:
-                first = self.lengths.setdefault(shape[0], slot)
-                entry = "tensor", slot, len(shape), tensor.dtype, first, False, len(shape) > 1 and shape[-1] == 1
-            else:
-                entry = "tensor", slot, 0, tensor.dtype, slot, False, False
-            self.entries[id(tensor)] = entry
+        if (identity := id(tensor)) in self.entries:
+            return self.entries[identity]
+        slot, shape, dtype = self.note(tensor), tensor.shape, tensor.dtype
+        if type(tensor) not in ORDINARY and not (holds_its_values(tensor) or is_dtensor(tensor)):
+            self.traced = True
+        rank, first = len(shape), self.lengths.setdefault(shape[0], slot) if shape else slot
+        entry = self.entries[identity] = "tensor", slot, rank, dtype, first, False, rank > 1 and shape[-1] == 1
         return entry
 
     def shard(self, name: str, value: Any) -> tuple[Any, ...]:
@@ -231,9 +227,10 @@ class Inputs:
     def note(self, tensor: Tensor) -> int:
         if not tensor.is_cpu:
             self.device = tensor.device
-        if tensor.dtype == torch.float64:
+        if tensor.dtype is torch.float64:
             self.dtype = torch.float64
-        return self.add(tensor)
+        self.values.append(tensor)
+        return len(self.values) - 1
 
 
 def _are_equal(length: int, other: int) -> bool:

@@ -13,6 +13,7 @@ from logicc.compiler.ir.nodes import Apply, Arriving, Loop, Offer, Ranking, Redu
 from logicc.compiler.schedule import nests, tables
 from logicc.compiler.schedule.blocks import Step, ordered
 from logicc.compiler.schedule.facts import Facts
+from logicc.compiler.schedule.guards import without_rival_guards
 
 RESULT, FACTOR = range(2)  # the fields of a kernel's result
 
@@ -29,7 +30,7 @@ def scheduled(region: Region, job: Job, facts: Facts, by_strides: bool = False) 
     parts = nests.specialised((region.body, region.guard if isinstance(region, Ranking) else None), facts)
     parts = nests.with_branches(nests.laid_out_as_read(nests.without_idle_tables(parts), facts))
     parts = without_unread_fields(parts)
-    parts = nests.nested(nests.merged_sums(parts), facts, by_strides)
+    parts = without_rival_guards(nests.nested(nests.merged_sums(parts), facts, by_strides))
     sharing = tables.Sharing(keeps_reductions=job is not Job.VALUE, by_strides=by_strides)
     body, guard = [part and sharing.shared(part, loops) for part in parts]
     assert body is not None
