@@ -22,6 +22,7 @@ class Nest:
     test: list[Step] = field(default_factory=list)
     body: list[Step] = field(default_factory=list)
     in_lanes: bool = False  # its cases run side by side, in one vector
+    for_each_lane: bool = False  # it runs once for each lane of the loop around it, and has lanes of its own
 
     @property
     def steps(self) -> list[Step]:

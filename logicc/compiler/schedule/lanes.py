@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import BATCH, TILE, Axis
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Apply, Buffer, Filled, Load, Op, Slopes, Store
+from logicc.compiler.ir.nodes import Apply, Buffer, Check, Effect, Filled, Fold, Load, Op, Reduce, Slopes, Store
 from logicc.compiler.normal.joins import mean_matches
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
+from logicc.compiler.schedule.nests import unmarked
 
 _CYCLES = {
     **dict.fromkeys((Op.EXP, Op.LOG, Op.LOG_OF_TRUTH, Op.SIGMOID, Op.EXP2_MANTISSA, Op.SIGMOID_MANTISSA), 8.0),
     Op.LOG_SIGMOID: 16.0, Op.DIV: 3.0, Op.POWER: 2.0,
 }  # fmt: skip
 _OPERATION, _ACCESS, _TURNED, _GATHER, _ACROSS_LANES, _LOOP = 0.5, 1.0, 6.0, 30.0, 10.0, 4.0
-_UNEVEN, _RARE = 3.0, 0.05
+_UNEVEN, _RARE, _APART = 3.0, 0.05, 1.05
 _WIDEST_TURNED = 2**13  # columns, of which a vector of rows still fits in the processor's cache
 
 
@@ -96,33 +98,53 @@ def _within(steps: Sequence[Step], lanes: Axis, facts: Facts) -> float:
     )
 
 
-def _set_lanes(steps: Sequence[Step], in_lanes: bool) -> None:
+def _leave_lanes(steps: Sequence[Step]) -> None:
     for step in steps:
         if isinstance(step, Nest):
-            step.in_lanes = in_lanes
-            _set_lanes(step.steps, False)
+            step.in_lanes = step.for_each_lane = False
+            _leave_lanes(step.steps)
+
+
+def _can_run_for_each_lane(inner: Step, outer: Nest) -> bool:
+    """The buffers that are set aside in the outer loop have a vector in each entry."""
+    if not (isinstance(inner, Nest) and inner.in_lanes):
+        return False
+    used = {memory_of(node) for node in nodes_in(inner.steps) if isinstance(node, Load | Store)}
+    return not any(isinstance(step, Buffer) and step in used for step in outer.steps)
+
+
+def _cheapest(nest: Nest, facts: Facts) -> float:
+    """Marks this loop and those in it, and gives the cycles that it then takes."""
+    alone = [_cheapest(step, facts) if isinstance(step, Nest) else _cycles(step, None, facts) for step in nest.steps]
+    cost = _steps(nest.axis, facts) * (1 + sum(alone))
+    if nest.order or b.is_number(nest.axis.size, 1):
+        return _LOOP + cost
+    # Long inner loops may keep their own lanes, and leave the outer ones to the work between them.
+    rows, within = min(facts.lanes, facts.length(nest.axis)), [_within([step], nest.axis, facts) for step in nest.steps]
+    kept = {step: _APART * own * rows for step, own in zip(nest.steps, alone) if _can_run_for_each_lane(step, nest)}
+    apart = sum(kept.get(step, cycles) for step, cycles in zip(nest.steps, within))
+    kept = kept if apart < sum(within) else {}
+    side_by_side = facts.steps_in_vectors(nest.axis) * (1 + min(apart, sum(within))) * _idling(nest.axis, nest.axis)
+    side_by_side += _ACROSS_LANES * len(nest.reductions)
+    if side_by_side < cost:
+        nest.in_lanes = True
+        _leave_lanes([step for step in nest.steps if step not in kept])
+        for inner in nest.steps:
+            if isinstance(inner, Nest):
+                inner.for_each_lane = inner in kept
+    return _LOOP + min(cost, side_by_side)
 
 
 def choose_lanes(steps: Sequence[Step], facts: Facts) -> float:
     """Marks the loops, and gives the cycles that the steps then take."""
-    total = 0.0
-    for step in steps:
-        if not isinstance(step, Nest):
-            total += _cycles(step, None, facts)
-            continue
-        cost = _steps(step.axis, facts) * (1 + choose_lanes(step.steps, facts))
-        if not step.order and not b.is_number(step.axis.size, 1):
-            side_by_side = facts.steps_in_vectors(step.axis) * (1 + _within(step.steps, step.axis, facts))
-            side_by_side *= _idling(step.axis, step.axis)
-            side_by_side += _ACROSS_LANES * len(step.reductions)
-            if side_by_side < cost:
-                cost = side_by_side
-                _set_lanes([step], True)
-        total += _LOOP + cost
-    return total
+    return sum(_cheapest(step, facts) if isinstance(step, Nest) else _cycles(step, None, facts) for step in steps)
 
 
 Rows = tuple[Node, tuple[Node, ...]]  # a tensor, and all its indices but the last
+
+
+def rows_of(node: Load | Store) -> tuple[Node | None, tuple[Node, ...]]:
+    return memory_of(node), tuple(map(unmarked, node.indices[:-1]))
 
 
 def rows_to_turn(nest: Nest, known: frozenset[Axis], facts: Facts) -> list[Rows]:
@@ -132,9 +154,9 @@ def rows_to_turn(nest: Nest, known: frozenset[Axis], facts: Facts) -> list[Rows]
     def count(steps: Sequence[Step], times: float) -> None:
         for step in steps:
             if isinstance(step, Nest):
-                count(step.steps, times * facts.length(step.axis))
+                count([] if step.for_each_lane else step.steps, times * _steps(step.axis, facts))
             elif isinstance(step, Load) and can_turn(step, nest.axis, facts):
-                rows = step.source, step.indices[:-1]
+                rows = step.source, rows_of(step)[1]
                 accesses[rows] = accesses.get(rows, 0) + times
 
     count(nest.body, 1)
@@ -144,3 +166,27 @@ def rows_to_turn(nest: Nest, known: frozenset[Axis], facts: Facts) -> list[Rows]
         if all(index.axes <= known for index in indices)
         and times * _GATHER > _TURNED * max(facts.values[tensor].shape[-1], facts.lanes / 2)
     ]
+
+
+def sums_left_in_lanes(steps: Sequence[Step]) -> set[Node]:
+    """The sums that are only added up by the loop around them. Their lanes are then added once, at the very end."""
+    uses, made = Counter[Node](), Counter[Node]()
+    found: list[tuple[Nest, Reduce]] = []  # inner ones first
+
+    def visit(steps: Sequence[Step], is_in_lanes: bool) -> None:
+        for step in steps:
+            if isinstance(step, Nest):
+                visit(step.steps, is_in_lanes or step.in_lanes)
+                made.update(step.reductions)
+                uses.update([child for node in step.reductions for child in node.children])
+                found.extend([(step, node) for node in step.reductions if node.fold is Fold.SUM and not is_in_lanes])
+            else:
+                uses.update(step.children if isinstance(step, Apply | Load | Check | Effect) else ())
+
+    visit(steps, False)
+    added_up = {node.body for nest, node in found if not nest.in_lanes and made[node] == 1}
+    left: set[Node] = set()
+    for nest, node in found:
+        if (nest.in_lanes or node.body in left) and node in added_up and uses[node] == made[node] == 1:
+            left.add(node)
+    return left

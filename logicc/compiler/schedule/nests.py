@@ -59,6 +59,15 @@ def with_branches(roots: tuple[Node | None, ...]) -> tuple[Node | None, ...]:
     return rewritten(roots, rewrite)
 
 
+def _has_a_step(index: Node) -> bool:
+    return b.is_op(index, Op.ADD) and getattr(index.children[1], "rank", None) == t.TILE
+
+
+def unmarked(index: Node) -> Node:
+    """An index without the steps of the branches that it is in, which are 0."""
+    return unmarked(index.children[0]) if _has_a_step(index) else index
+
+
 class _Branch:
     def __init__(self, test: Node) -> None:
         self.step = b.new_axis(1, "rarely", t.TILE)
@@ -76,6 +85,10 @@ class _Branch:
         if node in self.outside or isinstance(node, Load) and not node.indices:
             return Apply(Op.WITHIN, (node, self.step))
         if isinstance(node, Load):
+            first = node.indices[0]
+            if _has_a_step(first):  # it is in an inner branch, and may have been read outside this one
+                before = self.inside(node.changed(indices=(first.children[0], *node.indices[1:])))
+                return Apply(Op.WITHIN, (before, first.children[1]))
             if isinstance(node.source, Table) and _is_elementwise(node.source):
                 return self.inside(_inlined(node))  # the table may then not be needed at all
             return node.changed(indices=(b.add(node.indices[0], self.step), *node.indices[1:]))

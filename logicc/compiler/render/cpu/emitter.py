@@ -20,13 +20,14 @@ from logicc.compiler.ir.nodes import (
 )
 from logicc.compiler.render.cpu.places import CpuPlaces
 from logicc.compiler.render.cpu.ranking import enter_case
+from logicc.compiler.render.cpu.single_lanes import LaneByLane, in_lane, read_in
 from logicc.compiler.render.llvm import arguments, operations
 from logicc.compiler.render.llvm.arguments import Allocation, Arguments
 from logicc.compiler.render.llvm.emitter import TYPES, Emitter, Scope
 from logicc.compiler.render.llvm.writer import BOOL, DOUBLE, INT, Value, Writer
 from logicc.compiler.schedule.blocks import Nest, Step
 from logicc.compiler.schedule.facts import Facts
-from logicc.compiler.schedule.lanes import rows_to_turn
+from logicc.compiler.schedule.lanes import rows_to_turn, sums_left_in_lanes
 
 _PARAMETERS = "ptr noalias %numbers, ptr noalias %pointers, i64 %thread, i64 %threads"
 FAILED = -1.75e308  # what a kernel returns if a check fails
@@ -37,7 +38,7 @@ class CpuEmitter(Emitter):
 
     def __init__(self, w: Writer, region: Region, steps: Sequence[Step], facts: Facts) -> None:
         super().__init__(CpuPlaces(Arguments(w), region, steps, facts))
-        self.region, self.steps = region, steps
+        self.region, self.steps, self.left_in_lanes = region, steps, sums_left_in_lanes(steps)
         self.outcome = w.stack(DOUBLE)
         self.failed = w.stack(BOOL)
         self.is_threaded = Value("%threaded", BOOL)
@@ -82,6 +83,10 @@ class CpuEmitter(Emitter):
         return state[0]
 
     def effect(self, node: Store | Offer, scope: Scope) -> None:
+        if isinstance(node, AddTo) and self.places.is_first(node):
+            memory = self.places.of(node)[0]
+            memory.store(self.indices(node.indices), scope.active, self.value(node.value, TYPES[memory.dtype]))
+            return
         if not isinstance(node, Offer):
             super().effect(node, scope)
             return
@@ -103,6 +108,22 @@ class CpuEmitter(Emitter):
             w.binary("udiv", w.binary("mul", steps, part), threads) for part in (thread, w.binary("add", thread, 1))
         ]
         return w.binary("mul", ends[0], step), w.call("smin", w.binary("mul", ends[1], step), size), step
+
+    def nest(self, nest: Nest, outer: Scope) -> None:
+        if not nest.for_each_lane:
+            super().nest(nest, outer)
+            return
+        assert outer.active is not None
+        w, known, turned = self.w, self.values, self.places.turned
+        results = [LaneByLane(w, self.start_of(node, False)[-1], self.type(node)) for node in nest.reductions]
+        with w.each_lane(outer.active) as lane:
+            self.values = known | {node: in_lane(w, known[node], lane) for node in read_in(nest) if node in known}
+            self.places.turned = {}
+            super().nest(nest, Scope(outer.steps, outer.axes))
+            for node, result in zip(nest.reductions, results):
+                result.put(lane, self.values[node])
+        self.places.turned = turned
+        self.values = known | {node: result.vector() for node, result in zip(nest.reductions, results)}
 
     def work_out(self, index: Node) -> None:
         """Ahead of its turn. A check is still made in its own."""

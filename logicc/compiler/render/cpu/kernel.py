@@ -14,6 +14,7 @@ from torch import Tensor
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.ir.nodes import Ranking, Region
 from logicc.compiler.render.cpu import openmp
+from logicc.compiler.render.cpu.additions import with_single_entries_last
 from logicc.compiler.render.cpu.emitter import FAILED, CpuEmitter
 from logicc.compiler.render.cpu.threads import in_parallel
 from logicc.compiler.render.llvm import arguments, machine
@@ -42,13 +43,15 @@ def _work(steps: Sequence[Step], sizes: tuple[Node, ...], share: float, lanes: i
     found = [_Work(sizes, len(steps) * share)]
     for step in steps:
         if isinstance(step, Nest):
-            found += _work(step.steps, (*sizes, step.axis.size), share / lanes if step.in_lanes else share, lanes)
+            own = share * lanes ** (step.for_each_lane - step.in_lanes)
+            found += _work(step.steps, (*sizes, step.axis.size), own, lanes)
     return found
 
 
 class CpuKernel(Kernel):
     def __init__(self, region: Region, job: Job, facts: Facts) -> None:
         steps = scheduled(region, job, facts)
+        with_single_entries_last(steps, facts)
         choose_lanes(steps, facts)
         emitter = CpuEmitter(Writer(facts.lanes, machine.has_splat()), region, steps, facts)
         self.code = machine.Code(emitter.text())

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.graph.tensors import Axis, const
-from logicc.compiler.ir import build as b
+from logicc.compiler.graph.tensors import const
 from logicc.compiler.ir.nodes import AddTo, Load, Offer, Ranking, Region, Store
 from logicc.compiler.render.cpu import turning
+from logicc.compiler.render.cpu.additions import adds_to, contended, first_additions
+from logicc.compiler.render.cpu.turning import Way
 from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.arguments import Allocation, Arguments
 from logicc.compiler.render.llvm.memory import Index, Memory, clear
@@ -22,7 +23,7 @@ from logicc.compiler.render.llvm.places import Places
 from logicc.compiler.render.llvm.writer import BOOL, INT, Value
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
-from logicc.compiler.schedule.lanes import Rows, follows, memory_of, slopes_loop
+from logicc.compiler.schedule.lanes import Rows, memory_of, rows_of, slopes_loop
 from logicc.compiler.schedule.types import widened
 
 _THREAD = Value("%thread", INT)
@@ -35,40 +36,21 @@ class _Turned(NamedTuple):
     live: Value | None
 
 
-def contended(steps: Sequence[Step]) -> set[Node]:
-    """The tensors whose gradient two threads could add to at one place. Each thread gets a copy of those."""
-    found: set[Node | None] = set()
-    for step in steps:
-        owned: dict[Node | None, set[tuple[int, Node]]] = {}
-        lanes = _axes_in_lanes([step])
-        for node in nodes_in([step]):
-            if isinstance(node, AddTo):
-                # Rows that are turned are added back whole, so no thread owns a column of them.
-                may_turn = len(node.indices) > 1 and b.walked_axis(node.indices[-2]) in lanes
-                indices = node.indices[:-1] if may_turn else node.indices
-                own = {(d, i) for d, i in enumerate(indices) if isinstance(step, Nest) and follows(i, step.axis)}
-                owned[node.target] = owned.get(node.target, own) & own
-        found.update(target for target, dims in owned.items() if not dims)
-    return {target for target in found if target is not None}
-
-
-def _axes_in_lanes(steps: Sequence[Step]) -> set[Axis]:
-    nests = [step for step in steps if isinstance(step, Nest)]
-    return {axis for nest in nests for axis in ([nest.axis] if nest.in_lanes else _axes_in_lanes(nest.steps))}
-
-
 class CpuPlaces(Places):
     def __init__(self, given: Arguments, region: Region, steps: Sequence[Step], facts: Facts) -> None:
         super().__init__(given, region, steps, facts)
         self.contended = contended(steps)
+        self.firsts = {node: own for node, own in first_additions(steps, facts).items() if node not in self.contended}
         self.copies: dict[str, tuple[Value, Value]] = {}  # their offset and size, by a buffer's pointer
         self.turned: dict[Rows, _Turned] = {}
 
     def of(self, node: Load | Store) -> tuple[Memory, int]:
-        memory = memory_of(node)
-        if memory is not None and (turned := self.turned.get((memory, node.indices[:-1]))):
+        if self.turned and (turned := self.turned.get(rows_of(node))):  # type: ignore[arg-type]
             return turned.slopes if turned.slopes and isinstance(node, AddTo) else turned.values, 1
         return super().of(node)
+
+    def is_first(self, addition: AddTo | Rows) -> bool:
+        return any(first.source == addition for first in self.firsts.values())
 
     def of_other_thread(self, node: Load, distance: Value) -> Memory:
         """The copy of a gradient that lies `distance` threads further on."""
@@ -108,11 +90,18 @@ class CpuPlaces(Places):
         entry_bytes = dtype.itemsize * (self.w.lanes if by_lane else 1)
         return self._buffer(Allocation(shape, entry_bytes, is_slope or not is_outermost), dtype, by_lane, is_slope)
 
+    def entries_to_clear(self, tensor: Node) -> Value:
+        first = self.firsts.get(tensor)
+        if first is None:
+            return self.gradient_entries(tensor)
+        covers = self.arguments.number((tensor, "is covered"), first.covers)
+        return self.w.select(self.w.converted(covers, BOOL), 0, self.gradient_entries(tensor))
+
     def clear_gradients(self) -> bool:
         """True if the threads share that work, and so must wait for each other."""
         w = self.w
         for node, place in self.gradients.items():
-            size = w.binary("mul", self.gradient_entries(node), widened(self.facts.forms[node].dtype).itemsize)
+            size = w.binary("mul", self.entries_to_clear(node), widened(self.facts.forms[node].dtype).itemsize)
             pointer = self.arguments.pointer(place)
             if node not in self.contended:
                 start, stop = [
@@ -126,13 +115,13 @@ class CpuPlaces(Places):
             clear(w, pointer, size)
         return not self.contended.issuperset(self.gradients)
 
-    def _turn(self, tensor: Memory, indices: Sequence[Index], live: Value | None, buffer: Memory, adds: bool) -> None:
-        w = self.w
+    def _turn(self, node: Node, indices: Sequence[Index], live: Value | None, buffer: Memory, way: Way) -> None:
+        w, tensor = self.w, self._tensor(node, way is not Way.IN)
         first = tensor.place(indices)
         rows = w.bits(w.both(first.inside, live) or w.constant(True, BOOL))
         stride = tensor.strides[-2]
         assert stride is not None
-        address = turning.routine(tensor.dtype, w.lanes, adds)[0]
+        address = turning.routine_for(tensor.dtype, w.lanes, way, self.facts.values[node].shape[-1])
         values = (
             f"ptr {first.pointer}, i64 {stride.text}, i64 {w.cast('zext', rows, INT).text}, i64 {tensor.sizes[-1].text}"
         )
@@ -140,15 +129,15 @@ class CpuPlaces(Places):
 
     def turn_in(self, nest: Nest, rows: Rows, indices: Sequence[Index], live: Value | None) -> None:
         node, real = rows[0], self.facts.real
-        adds = any(isinstance(n, AddTo) and (n.target, n.indices[:-1]) == rows for n in nodes_in(nest.body))
         columns = t.Size(Tensor.size, (node, const(-1)), None)
         allocation = Allocation([columns], real.itemsize * self.w.lanes, True, self.w.lanes)
         values = self._buffer(allocation, real, True, False)
-        slopes = self._buffer(allocation, real, True, True) if adds else None
-        self._turn(self._tensor(node, False), indices, live, values, False)
+        slopes = self._buffer(allocation, real, True, True) if adds_to(nest, rows) else None
+        self._turn(node, indices, live, values, Way.IN)
         self.turned[rows] = _Turned(values, slopes, indices, live)
 
     def turn_out(self, rows: Rows) -> None:
         turned = self.turned.pop(rows)
         if turned.slopes:
-            self._turn(self._tensor(rows[0], True), turned.indices, turned.live, turned.slopes, True)
+            way = Way.OUT if self.is_first(rows) else Way.ADDED
+            self._turn(rows[0], turned.indices, turned.live, turned.slopes, way)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum, auto
 from functools import cache
 
 import torch
@@ -13,6 +14,12 @@ from logicc.compiler.render.llvm.memory import Index, Memory
 from logicc.compiler.render.llvm.writer import BOOL, INT, Spread, Value, Writer
 
 PARAMETERS = "ptr %rows, i64 %stride, i64 %mask, i64 %columns, ptr %buffer"
+
+
+class Way(Enum):
+    IN = auto()  # from the rows to the buffer
+    OUT = auto()
+    ADDED = auto()  # out, and added to what the rows hold
 
 
 def transposed(w: Writer, vectors: list[Value]) -> list[Value]:
@@ -47,18 +54,65 @@ def _squares(w: Writer, dtype: torch.dtype) -> Iterator[_Block]:
     w.lines.append("ret void")
 
 
+def _compiled(w: Writer) -> tuple[int, machine.Code]:
+    code = machine.Code("\n".join([*sorted(w.declarations), w.function("turn", PARAMETERS)]))
+    return code.address("turn"), code
+
+
 @cache
-def routine(dtype: torch.dtype, lanes: int, adds: bool) -> tuple[int, machine.Code]:
+def routine(dtype: torch.dtype, lanes: int, way: Way) -> tuple[int, machine.Code]:
     """The address of a function that takes `PARAMETERS`. `mask` has a bit for each row that is there."""
     w = Writer(lanes, machine.has_splat())
     with _squares(w, dtype) as block:
-        if adds:
-            # All rows are read before any is written, since narrow rows would make each read wait for the last write.
+        if way is not Way.IN:
             amounts = transposed(w, [block.buffer.load(column, None, 0.0) for column in block.columns])
-            for row, wanted, before, amount in zip(block.rows, block.wanted, block.read(), amounts):
-                block.tensor.store(row, wanted, w.binary("add", before, amount))
+            # All rows are read before any is written, since narrow rows would make each read wait for the last write.
+            if way is Way.ADDED:
+                amounts = [w.binary("add", before, amount) for before, amount in zip(block.read(), amounts)]
+            for row, wanted, amount in zip(block.rows, block.wanted, amounts):
+                block.tensor.store(row, wanted, amount)
         else:
             for column, values in zip(block.columns, transposed(w, block.read())):
                 block.buffer.store(column, None, values)
-    code = machine.Code("\n".join([*sorted(w.declarations), w.function("turn", PARAMETERS)]))
-    return code.address("turn"), code
+    return _compiled(w)
+
+
+def _permuted(w: Writer, vectors: list[Value], sources: Sequence[int]) -> list[Value]:
+    """Counting through all the vectors, each place gets the entry that `sources` names."""
+    found = []
+    for start in range(0, len(sources), w.lanes):
+        wanted, result = [divmod(source, w.lanes) for source in sources[start : start + w.lanes]], vectors[0]
+        for number in sorted({vector for vector, _ in wanted}):
+            order = [w.lanes + lane if vector == number else place for place, (vector, lane) in enumerate(wanted)]
+            result = w.shuffled(result, vectors[number], order)
+        found.append(result)
+    return found
+
+
+@cache
+def narrow_routine(dtype: torch.dtype, lanes: int, way: Way, width: int) -> tuple[int, machine.Code]:
+    """The same. A full block of rows of this width that follow each other is a few whole vectors, and is quicker."""
+    w = Writer(lanes, machine.has_splat())
+    tests = [w.compare("eq", Value(name, INT), width) for name in ("%stride", "%columns")]
+    is_usual = w.binary("and", w.binary("and", *tests), w.compare("eq", Value("%mask", INT), 2**lanes - 1))
+    with w.only_if(is_usual):
+        rows, buffer = (Memory(w, name, dtype, [w.constant(width, INT)], [None], INT) for name in ("%rows", "%buffer"))
+        places = [[Index(Value(str(start), INT, Spread.RAMP), True)] for start in range(0, width * lanes, lanes)]
+        if way is Way.IN:
+            source, target = rows, buffer
+            order = [row * width + column for column in range(width) for row in range(lanes)]
+        else:
+            source, target = buffer, rows
+            order = [column * lanes + row for row in range(lanes) for column in range(width)]
+        for place, values in zip(places, _permuted(w, [source.load(place, None, 0.0) for place in places], order)):
+            (target.add if way is Way.ADDED else target.store)(place, None, values)
+    with w.only_if(w.binary("xor", is_usual, True)):
+        w.lines.append(f"call void inttoptr (i64 {routine(dtype, lanes, way)[0]} to ptr)({PARAMETERS})")
+    w.lines.append("ret void")
+    return _compiled(w)
+
+
+def routine_for(dtype: torch.dtype, lanes: int, way: Way, width: int) -> int:
+    """It takes rows of any width, but is best for this one."""
+    is_narrow = 1 < width <= lanes * 3 // 4
+    return (narrow_routine(dtype, lanes, way, width) if is_narrow else routine(dtype, lanes, way))[0]

@@ -71,6 +71,7 @@ class Emitter(ABC):
         self.places, self.w, self.arguments = places, places.w, places.arguments
         self.facts, self.types = places.facts, places.types
         self.values: dict[Node, Value] = {}
+        self.left_in_lanes: set[Node] = set()  # sums whose lanes the loop around them adds up
 
     @abstractmethod
     def share(self, nest: Nest, size: Value, outer: Scope) -> tuple[Value, Value, Value | int]:
@@ -183,7 +184,8 @@ class Emitter(ABC):
         stop = self.shortened(nest, stop)
         is_vector = nest.in_lanes or outer.live is not None
         wide, narrow = (
-            [self.start_of(node, is_vector, widens) for node in nest.reductions] for widens in (True, False)
+            [self.start_of(node, is_vector or node.body in self.left_in_lanes, widens) for node in nest.reductions]
+            for widens in (True, False)
         )
         known, state = dict(self.values), [value for values in wide for value in values]
         is_innermost = all(not isinstance(own, Nest) or _is_rare(own) for own in nest.steps)
@@ -261,8 +263,9 @@ class Emitter(ABC):
             place += len(parts)
 
     def finish(self, nest: Nest, states: list[list[Value]], outer: Scope) -> None:
-        w = self.w
-        if nest.in_lanes:
-            states = [operations.across_lanes(w, node.fold, state) for node, state in zip(nest.reductions, states)]
+        for place, node in enumerate(nest.reductions):
+            if (nest.in_lanes or node.body in self.left_in_lanes) and node not in self.left_in_lanes:
+                states[place] = operations.across_lanes(self.w, node.fold, states[place])
         for node, state in zip(nest.reductions, self.across_threads(nest, states, outer)):
-            self.values[node] = w.converted(state[-1], self.type(node))
+            is_final = node not in self.left_in_lanes
+            self.values[node] = self.w.converted(state[-1], self.type(node)) if is_final else state[-1]

@@ -146,7 +146,10 @@ class Memory:
         return value if value.type in FLOATS else w.converted(value, BOOL if self.dtype is torch.bool else INT)
 
     def store(self, indices: Sequence[Index], live: Value | None, value: Value) -> None:
-        self._write(self.place(indices), live, self.w.converted(value, self.stored))
+        place = self.place(indices)
+        if place.is_vector and place.offsets is None and not self.is_buffer:
+            _prefetch(self.w, place.pointer)
+        self._write(place, live, self.w.converted(value, self.stored))
 
     def add(self, indices: Sequence[Index], active: Value | None, value: Value) -> None:
         """`active` has the lanes that count, and is None outside any loop in lanes."""
