@@ -237,12 +237,7 @@ class Definition:
         columns: list[tuple[int, str, Column]] = []
         for name in names:
             value = values.get(name, self)
-            if (
-                type(value) in ORDINARY
-                and value.layout is _DENSE
-                and not value.is_nested
-                and name not in self.sharded
-            ):
+            if type(value) in ORDINARY and value.layout is _DENSE and not value.is_nested and name not in self.sharded:
                 entries.append(inputs.tensor(value))
             elif value is self:
                 entries.append(None)

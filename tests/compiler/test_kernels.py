@@ -33,6 +33,7 @@ RULES = {
     "terms": "forall t: abs(y[t] - mean(y)) <= (n + t) % 3 / 4",
     "nearest": "exists t where M(t): y[t] ** 2 >= 9",
     "sampled": "forall[sample=20] i, j: R(i, j) | A(j)",
+    "diagonal": "forall i: R(i, i) | A(i)",
     "rolled": [f"A({i % 3}) & C({i // 3 % 3}) -> B({i // 9})" for i in range(27)],
 }
 
@@ -108,6 +109,14 @@ def test_any_size_and_any_logit(number, name, watch, limits):
     for size, kind in zip(SIZES, ["plain", "large", "certain"] * 4):
         answered += check(call, bindings(RULES[name], *size, kind=kind), watch, limits) is not None
     assert answered >= len(SIZES) - 2
+
+
+@pytest.mark.parametrize("rules", ["B(n) & (sum(y) <= 1)", "B(0) | A(1) -> A(2)"])
+@pytest.mark.parametrize("first", [3, 70])
+def test_a_kernel_for_one_width_of_rows_takes_any_other(rules, first, watch, limits):
+    call = calls_of(rules)["loss"]
+    for size in ((50, first), (50, 73 - first), (19, 4)):
+        assert check(call, bindings(rules, *size, kind="large"), watch, limits)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

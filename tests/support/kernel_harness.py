@@ -1,6 +1,7 @@
 """Runs kernels so that their faults show: fenced memory, threads in a set order, and no silent way back to torch."""
 
 import ctypes
+import math
 import mmap
 import os
 import threading
@@ -8,6 +9,7 @@ import threading
 import torch
 
 from logicc.compiler.render import regions
+from logicc.compiler.render.cpu import kernel
 from logicc.compiler.render.llvm import machine
 
 
@@ -54,7 +56,7 @@ def in_turns(direction):
 
 
 class Watch:
-    """Counts the kernels that are compiled, and the regions that torch runs."""
+    """Counts the kernels that are compiled, and the regions that torch runs. Gradients start as NaN."""
 
     def __init__(self, monkeypatch):
         self.compiled = self.in_torch = 0
@@ -63,6 +65,8 @@ class Watch:
             (regions.Runner, "through_torch", "in_torch"),
         ):
             monkeypatch.setattr(owner, name, self.counting(getattr(owner, name), count))
+        maker = kernel.gradient_maker
+        monkeypatch.setattr(kernel, "gradient_maker", lambda *like: lambda: maker(*like)().fill_(math.nan))
 
     def counting(self, method, count):
         def counted(*arguments):
