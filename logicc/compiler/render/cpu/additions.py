@@ -58,7 +58,7 @@ def _additions(
 ) -> Iterator[Addition]:
     """In the order in which the kernel makes them."""
     for step in steps:
-        if isinstance(step, AddTo) and step.target in facts.forms and rows_of(step) not in turned:
+        if isinstance(step, AddTo) and step.target and step.target in facts.forms and rows_of(step) not in turned:
             yield Addition(step, step.target, step.indices, around)
         elif isinstance(step, Nest):
             inside = (*around, step)
