@@ -9,11 +9,12 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Reduce, Region, nodes_under, rewritten
+from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Ranking, Reduce, Region, nodes_under, rewritten
 from logicc.compiler.ir.verifier import verify
 from logicc.compiler.render.regions import Runner, is_column
 from logicc.compiler.render.torch.layout import Layout
-from logicc.compiler.render.torch.renderer import Renderer, for_torch, real_of
+from logicc.compiler.render.torch.renderer import Renderer, real_of
+from logicc.compiler.render.torch.shortcuts import for_torch
 from logicc.compiler.render.torch.tiles import Tiles
 from logicc.compiler.runtime import calls, kernels
 from logicc.compiler.runtime.blocks import Block, Observer, Step
@@ -57,17 +58,14 @@ def reads_only_tensors(roots: Sequence[Node], mode: Mode) -> bool:
     return all(isinstance(node, t.Input) for node in given) and _takes_no_object(given, mode)
 
 
-def _after_plug_ins(region: Region) -> Region | None:
-    """What a kernel can do with the results of a user's own operators, unless those are too large to hold whole."""
-    nodes = sorted(walk([region.body], lambda node: isinstance(node, Apply | Reduce | Check)), key=lambda n: n.serial)
-    if type(region) is not Region or Foreign not in map(type, nodes) or Tiles in map(type, nodes_under([region.body])):
-        return None
+def _is_arithmetic(node: Node) -> bool:
+    return isinstance(node, Apply | Reduce | Check)
 
-    def read_back(node: Node) -> Node:
-        axes = t.in_order(node.axes)
-        return b.load(Plain(axes, node), axes) if isinstance(node, Foreign) else node
 
-    return Region(region.dims, *rewritten((region.body,), read_back, nodes))
+def _plug_ins_in(region: Region) -> list[Node]:
+    """The results of a user's own operators, if a kernel can go on from those. They may be too large to hold whole."""
+    found: list[Node] = [node for node in walk([region.body], _is_arithmetic) if isinstance(node, Foreign)]
+    return found if found and type(region) is Region and Tiles not in map(type, nodes_under([region.body])) else []
 
 
 class Plan:
@@ -116,10 +114,22 @@ class _Steps:
         return self.steps[node]
 
     def in_torch(self, region: Region, inputs: Sequence[Node]) -> Block:
-        if not (self.is_plain or self.mode.traced) and (rest := _after_plug_ins(region)):
-            return Block([_Steps(self.mode, inputs, False, None).whole(rest)])
-        steps, region = _Steps(self.mode, inputs, True, None), for_torch(region)
+        if not (self.is_plain or self.mode.traced) and (results := _plug_ins_in(region)):
+            return Block([_Steps(self.mode, inputs, False, None).after_plug_ins(region, results)])
+        names = ("body", "guard") if isinstance(region, Ranking) else ("body",)
+        region = region.changed(**dict(zip(names, for_torch(tuple([getattr(region, name) for name in names])))))
+        steps = _Steps(self.mode, inputs, True, None)
         return Block([Renderer(steps.whole, region.children).region(region)], traced=self.mode.traced)
+
+    def after_plug_ins(self, region: Region, results: Sequence[Node]) -> Step:
+        """Torch computes the results, with the work that they share done once, and a kernel does the rest."""
+        tensors = {node: Plain(t.in_order(node.axes), node) for node in results}
+        parts = for_torch(tuple(results))
+        renderer = Renderer(self.whole, parts)
+        self.steps |= {tensor: renderer.closed(tensor.dims, part) for tensor, part in zip(tensors.values(), parts)}
+        loads = {node: b.load(tensor, tensor.dims) for node, tensor in tensors.items()}
+        outside = sorted(walk([region.body], _is_arithmetic), key=lambda node: node.serial)
+        return self.whole(Region(region.dims, *rewritten((region.body,), lambda node: loads.get(node, node), outside)))
 
     def made(self, node: Node) -> Step:
         match node:

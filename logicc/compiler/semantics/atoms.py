@@ -139,8 +139,8 @@ class Atoms:
 
         top = _finite(over_classes(Fold.MAX, b.detach(logit)))
         is_nan = b.is_nan(top) if is_guarded else const(False)
-        gap = b.select(is_nan, 0.0, b.sub(logit, top))
-        share, is_top = b.apply(Op.EXP, b.select(b.less(0, gap), 0.0, gap)), b.at_most(0, gap)
+        gap = b.select(is_nan, 0.0, b.sub(b.not_above(logit, -LOG_ZERO), top))
+        share, is_top = b.apply(Op.EXP, gap), b.at_most(0, gap)
         total, others = over_classes(Fold.SUM, share), over_classes(Fold.SUM, b.select(is_top, 0.0, share))
         # Where the others underflow, they are summed again beside the greatest of them.
         lower = b.select(is_top, 2 * LOG_ZERO, b.not_below(gap, 2 * LOG_ZERO))

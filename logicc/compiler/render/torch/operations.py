@@ -35,19 +35,29 @@ def _pow(a: Any, c: Any) -> Tensor:
 
 
 def _exponent(x: Tensor) -> Tensor:
-    return x.detach().abs().log2().round().clamp(min=-126 if x.dtype is torch.float32 else -1022)
+    return x.detach().abs().clamp(min=torch.finfo(x.dtype).tiny).log2().round()
 
 
-def _exp2_mantissa(x: Tensor) -> Tensor:
-    return (x - x.detach().round()).exp2()
+def _exp2_mantissa(x: Tensor, exponent: Tensor) -> Tensor:
+    return (x - exponent).exp2()
 
 
 def _sigmoid_exponent(x: Tensor) -> Tensor:
     return (x.detach().clamp(LOG_ZERO, 0) * _LOG2_E).round()
 
 
-def _sigmoid_mantissa(x: Tensor) -> Tensor:
-    return (logsigmoid(x.clamp(min=LOG_ZERO)) * _LOG2_E - _sigmoid_exponent(x)).exp2()
+def _sigmoid_mantissa(x: Tensor, exponent: Tensor) -> Tensor:
+    return (logsigmoid(torch.threshold(x, LOG_ZERO, LOG_ZERO)) * _LOG2_E - exponent).exp2()
+
+
+def chosen(test: bool, then: Tensor, otherwise: Tensor, device: torch.device) -> Tensor:
+    """A select whose test the host knows."""
+    if then.shape == otherwise.shape and then.dtype == otherwise.dtype:
+        return then if test else otherwise
+    return torch.where(torch.full((), test, device=device), then, otherwise)
+
+
+EXPONENTS = {Op.EXP2_MANTISSA: Op.ROUND, Op.SIGMOID_MANTISSA: Op.SIGMOID_EXPONENT}  # a further operand of each
 
 
 # MIN, MAX and SELECT get tensors where torch needs them. DIV and REAL also get the precision to compute in.

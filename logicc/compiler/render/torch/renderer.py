@@ -14,7 +14,6 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.fields import without_unread_fields
 from logicc.compiler.ir.nodes import (
     Apply,
     Axes,
@@ -27,14 +26,13 @@ from logicc.compiler.ir.nodes import (
     Ranking,
     Reduce,
     Region,
-    Stepwise,
     Table,
     nodes_under,
-    rewritten,
 )
 from logicc.compiler.render.torch.gathers import listed_rows
 from logicc.compiler.render.torch.layout import Layout, Ref
-from logicc.compiler.render.torch.operations import OPERATIONS, folded, leading
+from logicc.compiler.render.torch.operations import EXPONENTS, OPERATIONS, chosen, folded, leading
+from logicc.compiler.render.torch.shortcuts import Shortcut
 from logicc.compiler.render.torch.tiles import Tiles, Window
 from logicc.compiler.runtime import algebra, kernels
 from logicc.compiler.runtime.blocks import Block, Step, in_order
@@ -80,14 +78,6 @@ def _foreign(function: Callable[..., Any], merged: int, guard: Tensor | None, *o
 def _ranked(count: int, merged: int, guard: Tensor | None, keys: Tensor) -> Tensor:
     dims = tuple(range(merged))
     return best_cases(count, None if guard is None else leading(guard, dims), leading(keys, dims)).movedim(0, -1)
-
-
-def for_torch(region: Region) -> Region:
-    """With the forms that are meant for torch, and without what only the others read."""
-    names = ("body", "guard") if isinstance(region, Ranking) else ("body",)
-    parts = tuple([getattr(region, name) for name in names])
-    parts = rewritten(parts, lambda node: node.at_once if isinstance(node, Stepwise) else node)
-    return region.changed(**dict(zip(names, without_unread_fields(parts))))
 
 
 def _known_sizes(source: Node) -> Sequence[Node]:
@@ -167,6 +157,10 @@ class Renderer:
                 wording = describe, site, *map(self.whole, details)
                 step = self.emit(_required, self.checks, is_sure, *parts, result.step, *wording)
                 return result._replace(step=step)
+            case Shortcut(function, operands):
+                refs = [self.tensor(operands[0]), *map(self.value, operands[1:])]
+                axes = self.axes_of(refs)
+                return Ref(self.emit(function, *[self.layout.aligned(ref, axes) for ref in refs]), axes)
             case Foreign(function, operands, over, guard):
                 free = tuple(
                     [
@@ -200,11 +194,15 @@ class Renderer:
 
     def applied(self, node: Apply) -> Ref:
         op, operands = node.op, node.operands
+        operands += (Apply(EXPONENTS[op], operands),) if op in EXPONENTS else ()
         load = operands[0] if op is Op.NE and operands[1] is t.const(False) else None
         if isinstance(load, Load) and not isinstance(load.source, Table | Axis):  # Booleans need not be widened first
             found = self.read(self.whole(load.source), load)
             return Ref(self.emit(Tensor.bool, found.step), found.axes)
         refs = [self.value(operand) for operand in operands]
+        if op is Op.SELECT and refs[0].is_number and not any(ref.is_number for ref in refs[1:]):
+            axes = self.axes_of(refs)
+            return Ref(self.emit(chosen, *[self.layout.aligned(ref, axes) for ref in refs], self.device), axes)
         first = int(op in (Op.SELECT, Op.RARELY))
         needed = {0} if first else {0, 1} if op in (Op.MIN, Op.MAX) else set()
         if all(ref.is_number for ref in refs[first:]):
