@@ -187,6 +187,7 @@ def sums_left_in_lanes(steps: Sequence[Step]) -> set[Node]:
     added_up = {node.body for nest, node in found if not nest.in_lanes and made[node] == 1}
     left: set[Node] = set()
     for nest, node in found:
-        if (nest.in_lanes or node.body in left) and node in added_up and uses[node] == made[node] == 1:
+        is_inner = all(nest is not step for step in steps)  # threads join the outermost ones
+        if is_inner and (nest.in_lanes or node.body in left) and node in added_up and uses[node] == made[node] == 1:
             left.add(node)
     return left
