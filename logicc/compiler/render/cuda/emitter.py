@@ -9,6 +9,7 @@ from functools import partial
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import AddTo, Buffer, Check, Filled, Load, Offer, Reduce, Region, Slopes, Store
+from logicc.compiler.render.cpu.additions import first_additions
 from logicc.compiler.render.cuda.places import MOST_SLOTS, CudaPlaces
 from logicc.compiler.render.cuda.teams import FACTOR, FAILED, SPARE, Team
 from logicc.compiler.render.cuda.writer import ONCE, CudaWriter
@@ -52,8 +53,10 @@ class CudaEmitter(Emitter):
             w.lines.append(f"store double 1.0, ptr {self.outcome}")
             if self.tests:
                 self.take_over_flag(self.arguments.pointer(self.pointers - 1))
+        self.firsts = first_additions(steps, facts)
         for node, place in places.gradients.items():
-            places.clear(self.arguments.pointer(place), widened(facts.forms[node].dtype), places.gradient_entries(node))
+            entries = places.entries_to_clear(node, self.firsts.get(node))
+            places.clear(self.arguments.pointer(place), widened(facts.forms[node].dtype), entries)
         self.is_clearing = bool(places.gradients)  # some threads may not have finished that
         if self.tests:  # no thread may raise the flag before it has been set up
             self.barrier()
@@ -80,7 +83,7 @@ class CudaEmitter(Emitter):
             return True
         if self.is_clearing and len(self.teams.stack) == 1:
             return any(self.is_deterministic or not isinstance(node.target, Slopes) for node in _additions(step))
-        return self.is_deterministic and bool(_additions(step))
+        return any(self.is_deterministic or node.target in self.firsts for node in _additions(step))
 
     def run(self, steps: Sequence[Step], scope: Scope) -> None:
         team = self.teams.stack[-1]
@@ -104,7 +107,8 @@ class CudaEmitter(Emitter):
 
     def effect(self, node: Store | Offer, scope: Scope) -> None:
         assert isinstance(node, Store)
-        if isinstance(memory_of(node), Buffer) or self.is_deterministic and isinstance(node, AddTo):
+        is_first = any(first.source is node for first in self.firsts.values())
+        if isinstance(memory_of(node), Buffer) or is_first or self.is_deterministic and isinstance(node, AddTo):
             for team in self.teams.stack:
                 team.has_written = True
         memory = self.places.of(node)[0] if isinstance(node, AddTo) else None
@@ -112,6 +116,9 @@ class CudaEmitter(Emitter):
             super().effect(node, scope)
             return
         w, value, place = self.w, self.value(node.value, memory.stored), memory.place(self.indices(node.indices))
+        if is_first:
+            memory.store(self.indices(node.indices), None, value)
+            return
         counts = w.both(place.inside, w.compare("ne", value, 0.0))
         assert counts is not None
         with w.only_if(counts):

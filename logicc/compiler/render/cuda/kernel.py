@@ -13,6 +13,7 @@ from torch import Tensor
 
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.ir.nodes import Filled, Ranking, Region, nodes_under
+from logicc.compiler.render.cpu.additions import with_single_entries_last
 from logicc.compiler.render.cuda.driver import Card, Refused
 from logicc.compiler.render.cuda.emitter import CudaEmitter
 from logicc.compiler.render.cuda.places import SLOT_BYTES
@@ -56,6 +57,7 @@ class CudaKernel(Kernel):
         self.steps, self.sizes = Planner(facts, target.card.multiprocessors, self.is_deterministic).best_for(
             region, job
         )
+        with_single_entries_last(self.steps, facts)
         emitter = CudaEmitter(region, self.steps, facts, self.sizes, self.is_deterministic, job is not Job.GRADIENT)
         super().__init__(region, job, facts, self.steps, emitter)
         places, self.counters = emitter.places, len(emitter.teams.counters)

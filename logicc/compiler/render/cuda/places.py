@@ -13,6 +13,7 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import const
 from logicc.compiler.ir.nodes import Region
+from logicc.compiler.render.cpu.additions import Addition
 from logicc.compiler.render.cuda.teams import Teams
 from logicc.compiler.render.cuda.writer import CudaWriter
 from logicc.compiler.render.llvm import arguments
@@ -96,6 +97,14 @@ class CudaPlaces(Places):
         if step:
             memory.strides = [step if stride is None else w.binary("mul", stride, step) for stride in memory.strides]
         return replace(memory, is_buffer=True)
+
+    def entries_to_clear(self, tensor: Node, first: Addition | None) -> Value:
+        """None, if the first addition to a gradient is a store that reaches them all."""
+        if first is None:
+            return self.gradient_entries(tensor)
+        return self.arguments.number(
+            (tensor, "to clear"), lambda facts: 0 if first.covers(facts) else facts.values[tensor].numel()
+        )
 
     def clear(self, pointer: str, dtype: torch.dtype, entries: Value, step: Value | None = None) -> None:
         w, teams, type = self.w, self.teams, STORED[dtype]
