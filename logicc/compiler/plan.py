@@ -18,7 +18,7 @@ from logicc.compiler.render.torch.shortcuts import for_torch
 from logicc.compiler.render.torch.tiles import Tiles
 from logicc.compiler.runtime import calls, kernels
 from logicc.compiler.runtime.blocks import Block, Observer, Step
-from logicc.compiler.runtime.checks import Checks
+from logicc.compiler.runtime.checks import Checks, RunAgain
 from logicc.compiler.runtime.operators import as_operator, for_its_shape, registered
 from logicc.compiler.runtime.signature import Mode
 from logicc.errors import LogicError
@@ -80,7 +80,9 @@ class Plan:
         operators: Operators | None = None,
     ) -> None:
         """`operators` are the regions that a compiled graph is to call as wholes, each with checks to run inside."""
-        regions = sum(type(node) is not Plain for node in walk(outputs) if isinstance(node, Region))
+        nodes = list(walk(outputs))
+        regions = sum(type(node) is not Plain for node in nodes if isinstance(node, Region))
+        self.may_repeat = not any(isinstance(node, t.Call) for node in nodes)
         steps = _Steps(mode, given, regions > _MOST_KERNELS, plain_term)
         steps.operators = operators or {}
         self.block = Block([steps.whole(node) for node in outputs], traced=mode.traced)
@@ -89,10 +91,13 @@ class Plan:
         self.goals: list[Any] = []
 
     def run(self, inputs: Sequence[Any], observer: Observer | None = None) -> list[Any]:
-        checks = Checks(self.immediate, self.validates)
+        checks = Checks(self.immediate, self.validates, self.may_repeat)
         results = self.block.run([checks, *inputs], observer)
         if checks.pending:
-            results[-1] = checks.finish(results[-1])
+            try:
+                results[-1] = checks.finish(results[-1])
+            except RunAgain:
+                return self.run(inputs, observer)
         return results
 
 

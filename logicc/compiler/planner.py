@@ -95,7 +95,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
                 formulas = counts.rewritten(formulas) if usage.has_varying_count else formulas
                 goal.rules[position] = replace(rule, node=formulas[0], rows=formulas[1:])
             checks += [] if lenient else counts.checks
-        meanings = Meanings(_formulas(goals), usage, mode.traced, is_sharded)
+        meanings = Meanings(_formulas(goals), usage, mode, is_sharded)
         for goal in goals:
             goal.rules, goal.scores = goal.rules[: len(goal.definition.rules)], goal.rules[len(goal.definition.rules) :]
         meanings.checks += checks

@@ -41,17 +41,31 @@ class _Flag(NamedTuple):
                 self.repeat(Checks(True))
 
 
+class RunAgain(Exception):
+    """A step assumed something that turned out false, and will not assume it again."""
+
+
 class Checks:
     """Raises at once where values can be read for free, and otherwise in `finish`."""
 
-    def __init__(self, immediate: bool, validates: bool = True) -> None:
+    def __init__(self, immediate: bool, validates: bool = True, may_repeat: bool = False) -> None:
         self.immediate, self.validates = immediate and validates, validates
+        self.may_repeat = may_repeat  # the call runs no model, whose statistics and collectives must not run twice
         self.pending: list[_Check | _Flag] = []
         self.last_flag: Tensor | None = None  # each kernel takes it over, so it stands for all of them
 
     def flag(self, has_failed: Tensor, repeat: Callable[[Checks], object]) -> None:
         self.pending.append(_Flag(has_failed, repeat))
         self.last_flag = has_failed
+
+    def may_assume(self, tensor: Tensor) -> bool:
+        """Whether a step can leave its look at a tensor's values to the call's one wait. In a CUDA graph it must."""
+        return not self.immediate and (self.may_repeat and self.validates or execution.is_capturing(tensor))
+
+    def assume(self, is_wrong: Tensor, otherwise: Callable[[], None]) -> None:
+        """`otherwise` raises what makes the call run again."""
+        either = is_wrong if self.last_flag is None else is_wrong | self.last_flag
+        self.flag(either, lambda _: otherwise() if is_wrong else None)
 
     def require(
         self, holds: Tensor, values: Tensor, describe: Callable[..., str], details: tuple[Any, ...], site: Site

@@ -76,8 +76,15 @@ def _too_high(count: int, top: int) -> str:
 def under_ceiling(counts: Tensor, cases: int, top: int, ceiling: Ceiling, checks: Checks, site: Site) -> None:
     """Any k above the number of cases acts as the one just above it."""
     counts = counts.detach().nan_to_num(0).long().clamp(max=cases + 1)
+
+    def raise_if_too_low() -> None:
+        if counts.numel() and (needed := int(counts.max())) > top:
+            ceiling.value = max(ceiling.value, 1 << (needed - 1).bit_length())
+            raise PlanOutdated
+
     if is_traced() or counts.is_meta:
         checks.require(counts <= top, counts, _too_high, (top,), site)
-    elif counts.numel() and (needed := int(counts.max())) > top:
-        ceiling.value = max(ceiling.value, 1 << (needed - 1).bit_length())
-        raise PlanOutdated
+    elif checks.may_assume(counts):
+        checks.assume((counts > top).any(), raise_if_too_low)
+    else:
+        raise_if_too_low()

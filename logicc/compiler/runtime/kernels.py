@@ -67,8 +67,8 @@ def kept_first(mask: Tensor) -> Tensor:
 
 def kept_positions(mask: Tensor) -> Tensor:
     """Past its count a row repeats its last kept position, so that nothing reads the padding."""
-    last = (mask.sum(-1, keepdim=True) - 1).clamp(min=0)
-    return kept_first(mask).gather(-1, torch.minimum(torch.arange(mask.shape[-1], device=mask.device), last))
+    counts, turns = mask.contiguous().cumsum(-1), torch.arange(1, mask.shape[-1] + 1, device=mask.device)
+    return torch.searchsorted(counts, torch.minimum(turns, counts[..., -1:]))
 
 
 def classes_last(tensor: Tensor, dim: int) -> Tensor:

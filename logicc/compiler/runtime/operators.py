@@ -130,8 +130,9 @@ def _gradients(ctx: Any, flows: Sequence[Tensor]) -> tuple[Any, ...]:
 @cache
 def _library() -> torch.library.Library:
     library = torch.library.Library("logicc", "DEF")
-    library.define("region(int run, str kinds, Tensor[] values, SymInt[] shape, Tensor like) -> Tensor[]")
-    library.define("region_backward(int run, str kinds, Tensor[] values, Tensor arriving) -> Tensor[]")
+    tags = [torch.Tag.cudagraph_unsafe]  # they wait for their checks, and keep tensors between calls
+    library.define("region(int run, str kinds, Tensor[] values, SymInt[] shape, Tensor like) -> Tensor[]", tags=tags)
+    library.define("region_backward(int run, str kinds, Tensor[] values, Tensor arriving) -> Tensor[]", tags=tags)
     for name, real, shapes in (("region", _forward, _forward_shapes), ("region_backward", _backward, _backward_shapes)):
         library.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"logicc::{name}", shapes, lib=library)

@@ -76,13 +76,12 @@ def _with_kept_rows(inputs: list[object], kept: Tensor, takes_turns: bool) -> li
 
     If they take turns, the batch has nearly the mean and variance of the kept rows. Otherwise the first one serves.
     """
+    any_kept, donors = kept.max(0, keepdim=True)
     if takes_turns:
         count = kept.cumsum(0)
         turn = (torch.arange(kept.shape[0], device=kept.device) - count) % count[-1].clamp(min=1)
         donors = torch.searchsorted(count, turn + 1).clamp(max=kept.shape[0] - 1)
-    else:
-        donors = kept.to(torch.uint8).argmax(0, keepdim=True)
-    any_kept, results = kept.any(), []
+    results = []
     for position, x in enumerate(inputs):
         if isinstance(x, Tensor):
             # With no kept row: ones suit a length, a mask and an index, and unequal fractions a distance and a logit.

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.aggregates import Aggregated, Degree, OverEntries, TruthOf
 from logicc.compiler.graph.formulas import Holds, Kept, Usage
-from logicc.compiler.graph.nodes import Node, remembered, walk
+from logicc.compiler.graph.nodes import Node, remembered, substitute, walk
 from logicc.compiler.graph.normal_forms import Agreement, Applied, Either, Gate, Literal, Quant, Ratio, Sides
 from logicc.compiler.graph.reindexing import solved
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
 from logicc.compiler.ir.nodes import Axes, Op, Piece, Region, Table
 from logicc.compiler.runtime import components, kernels
+from logicc.compiler.runtime.signature import Mode
 from logicc.compiler.schedule import shards
 from logicc.compiler.semantics import scaled
 from logicc.compiler.semantics.aggregates import aggregated
@@ -40,10 +41,11 @@ def _is_plain(node: Node) -> bool:
 class Meanings:
     """One for each plan."""
 
-    def __init__(self, formulas: Iterable[Node], usage: Usage, is_traced: bool, is_sharded: bool) -> None:
-        self.usage, self.is_traced, self.is_sharded = usage, is_traced, is_sharded
+    def __init__(self, formulas: Iterable[Node], usage: Usage, mode: Mode, is_sharded: bool) -> None:
+        self.usage, self.is_traced, self.is_sharded = usage, mode.traced, is_sharded
+        self.on_accelerator = not (mode.reads_freely or mode.traced or is_sharded)
         self.terms = Terms(self.of_term)
-        self.classical = Classical(Atoms(self.terms, formulas), usage, may_gather=not (is_traced or is_sharded))
+        self.classical = Classical(Atoms(self.terms, formulas), usage, may_gather=not (mode.traced or is_sharded))
         self.graded = Graded(self.classical)
         self.walker, self.connectives, self.holds = self.classical.walker, self.graded.connectives, self.classical.holds
         self.notes = self.walker.notes  # the rewrites made, for `explain`
@@ -138,10 +140,12 @@ class Meanings:
         """A term that torch can compute as it stands, such as a model's input."""
         if isinstance(term, Kept):
             return self.terms.in_full(term.term, self.holds(term.rows.formula, None), Region)
-        nodes = walk([term], lambda node: isinstance(node, t.Calc | t.Select))
+        nodes = list(walk([term], lambda node: isinstance(node, t.Calc | t.Select)))
         if any(isinstance(node, (Aggregated, *OF_FORMULAS)) for node in nodes):
             return self.terms.in_full(term, None, self.region)
-        return term
+        checked = [node for node in nodes if self.on_accelerator and isinstance(node, t.Checked) and node.axes]
+        # On a GPU, a kernel checks an index in one launch, and torch in six.
+        return substitute(term, {node: self.terms.in_full(node, None, Region) for node in checked if not node.fixed})
 
     @remembered
     def floored_log(self, node: Node, mask: Guard) -> Node:
