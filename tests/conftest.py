@@ -17,6 +17,24 @@ def pytest_addoption(parser):
     )
 
 
+class DrawnOnTheCpu(torch.overrides.TorchFunctionMode):
+    """A seeded generator is the CPU's, and cannot fill a tensor on another device."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        if (
+            options
+            and options.get("generator")
+            and function in (torch.rand, torch.randn, torch.randint, torch.randperm)
+        ):
+            drawn = function(*arguments, **options | {"device": "cpu"})
+            return drawn.detach().to(self.device).requires_grad_(drawn.requires_grad)
+        return function(*arguments, **options or {})
+
+
 @pytest.fixture
 def driver():
     """Takes the CPU for a card, which this driver runs."""
@@ -33,7 +51,7 @@ def device(request):
     if name in ("cpu", "emulated") or "driver" in request.fixturenames:
         yield torch.device("cpu")
     else:
-        with torch.device(name):
+        with torch.device(name), DrawnOnTheCpu(name):
             yield torch.device(name)
 
 
@@ -48,3 +66,10 @@ def limits():
     before = dataclasses.asdict(logicc.limits)
     yield logicc.limits
     vars(logicc.limits).update(before)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

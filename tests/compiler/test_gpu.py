@@ -13,6 +13,7 @@ import pytest
 import test_against_reference as against_reference
 import torch
 from emulation.driver import ERRORS, Driver
+from gpu_rules import RULES, SIGMOID, SOFTMAX, logits, loss_of, step
 from scenarios import IN_ONE_GRAPH
 
 import logicc as lc
@@ -22,44 +23,7 @@ from logicc.compiler.render.cuda import emitter
 from logicc.compiler.render.cuda import teams as cuda_teams
 from logicc.compiler.schedule import teams
 
-SIGMOID, SOFTMAX = lc.Predicate(activation="sigmoid"), lc.Predicate(activation="softmax", dim=-1)
 PTXAS = shutil.which("ptxas")
-
-
-def logits(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def tagged():
-    return {"T": logits(3, 21, 9), "M": torch.rand(3, 21) < 0.8}
-
-
-CLAUSES = [f"~Y({i}) | Y({(7 * i + 3) % 40}) | Y({(i * i) % 40})" for i in range(40)]
-RULES = {
-    "clauses": (CLAUSES, lambda: {"Y": logits(70, 40)}),
-    "listed": ("forall (c, p) in {(1, 0), (2, 0), (5, 1), (7, 5)}: Y(c) -> Y(p)", lambda: {"Y": logits(3, 8)}),
-    "labels": ("T(y)", lambda: {"T": logits(5, 700), "y": torch.randint(700, (5,))}),
-    "tags": ("forall t where M(t + 1): T(t + 1, 2) -> T(t, 1) | T(t, 2)", tagged),
-    "triples": ("forall i, j, k: Y(i, j) & Y(j, k) -> Y(i, k)", lambda: {"Y": logits(11, 11)}),
-    "pairs": ("forall i, j where x[i] < x[j]: y[i] <= y[j]", lambda: {"x": torch.randn(70), "y": logits(70)}),
-    "best cases": (
-        "exists i, j where M(i, j): Y(i, j)",
-        lambda: {"Y": logits(2, 9, 40), "M": torch.rand(2, 9, 40) < 0.5},
-    ),
-    "pixels": ("forall h, w: ~(T(h, w, 0) & T(h + 1, w, 1))", lambda: {"T": logits(1, 3, 9, 40).movedim(1, -1)}),
-    "count": ("at_most 3 i: Y(i)", lambda: {"Y": logits(9, 20)}),
-    "later steps": ("forall t: Y(t) -> exists u where u > t: ~Y(u)", lambda: {"Y": logits(12)}),
-}
-
-
-def loss_of(name, **options):
-    return lc.logic_to_loss(RULES[name][0], {"Y": SIGMOID, "T": SOFTMAX}, **options)
-
-
-def step(loss, values, **options):
-    result = loss(**values, **options)
-    weights = torch.arange(2.0, 2 + result.numel(), device=result.device).view(result.shape)
-    return result, torch.autograd.grad(result, [value for value in values.values() if value.requires_grad], weights)
 
 
 def assert_as_in_torch(driver, loss, values, **options):
@@ -73,19 +37,20 @@ def assert_as_in_torch(driver, loss, values, **options):
         lc.limits.kernels = True
 
 
+def counts_of(driver, loss, values):
+    from benchmarks.harness import Workload
+    from benchmarks.launches import counted
+
+    trained = [value for value in values.values() if value.requires_grad]
+    return counted(Workload("", {"logicc": lambda: loss(**values)}, trained), "logicc", driver)
+
+
 @pytest.fixture
 def any_teams(monkeypatch):
     """Every size of team must be right, and not only those that are fastest for the tests' small inputs."""
     chance, of_split = random.Random(0), teams.Planner.of_split
     monkeypatch.setattr(teams, "HOST_TIME", 0)  # which tries both orders of the loops
     monkeypatch.setattr(teams.Planner, "of_split", lambda *given: of_split(*given)._replace(cost=chance.random()))
-
-
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -270,20 +235,38 @@ def test_validate_takes_a_boolean():
     [
         *[(name, {}, 3, 0) for name in ("clauses", "tags", "triples", "pairs", "count", "listed")],
         ("best cases", {}, 4, 0),
-        ("listed", {"mode": "semantic"}, 10, 0),
-        ("tags", {"mode": "semantic"}, 30, 0),
+        ("listed", {"mode": "semantic"}, 5, 0),
+        ("tags", {"mode": "semantic"}, 7, 0),
+        ("triples", {"mode": "ltn"}, 10, 0),
         ("labels", {}, 3, 1),
         ("labels", {"validate": False}, 7, 0),
     ],
 )
 def test_launches_and_waits(driver, name, options, launches, waits):
-    from benchmarks.harness import Workload
-    from benchmarks.launches import counted
-
-    loss, values = loss_of(name, **options), RULES[name][1]()
-    trained = [value for value in values.values() if value.requires_grad]
-    counts = counted(Workload(name, {"logicc": lambda: loss(**values)}, trained), "logicc", driver)
+    counts = counts_of(driver, loss_of(name, **options), RULES[name][1]())
     assert 2 <= counts.launches <= launches and counts.waits == waits
+
+
+def test_a_count_that_varies_shares_the_one_wait(driver):
+    loss, values = lc.logic_to_loss("exactly k i: Y(i)", {"Y": SIGMOID}), {"Y": logits(2, 20)}
+    for k in ([1, 3], [9, 0]):  # the second is past what the first plan allows for
+        assert_as_in_torch(driver, loss, values | {"k": torch.tensor(k)})
+        fixed = [
+            lc.logic_to_loss(f"exactly {own} i: Y(i)", {"Y": SIGMOID})(Y=y[None]) for own, y in zip(k, values["Y"])
+        ]
+        torch.testing.assert_close(loss(**values, k=torch.tensor(k)), sum(fixed))
+    assert counts_of(driver, loss, values | {"k": torch.tensor(k)}).waits == 1
+
+
+def test_the_indices_of_a_models_inputs_are_checked_by_a_kernel(driver):
+    model, values = torch.nn.Linear(3, 1), {"X": logits(6, 3), "a": torch.tensor([5, 0, 2])}
+    loss = lc.logic_to_loss("forall e: P(X[a[e]])", {"P": lc.Predicate(model, activation="sigmoid"), "a": values["a"]})
+    expected = -torch.nn.functional.logsigmoid(model(values["X"][values["a"]])).sum()
+    torch.testing.assert_close(loss(X=values["X"][None]), expected)
+    counts = counts_of(driver, loss, {"X": values["X"][None]})
+    assert counts.launches <= 10 and counts.waits == 1
+    with pytest.raises(lc.LogicError, match="5 is outside"):
+        loss(X=values["X"][None, :5])
 
 
 def test_work_goes_to_the_current_stream_from_any_thread(driver):
@@ -389,38 +372,3 @@ def test_the_calls_are_as_the_header_declares_them():
                 assert ours._type_ is plain[kind], (name, parameter)
     for name, number in (real_driver.CONSTANTS | ERRORS).items():
         assert re.search(rf"\b{name} += {number}\b", header), name
-
-
-needs_a_card = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def on_the_card(values):
-    return {name: value.detach().cuda().requires_grad_(value.requires_grad) for name, value in values.items()}
-
-
-@needs_a_card
-@pytest.mark.filterwarnings("error:logicc runs slower")
-@pytest.mark.parametrize("name", RULES)
-def test_a_real_card_agrees_on_a_stream_and_in_a_graph(name):
-    with torch.device("cpu"):
-        loss, first, second = loss_of(name), RULES[name][1](), RULES[name][1]()
-        expected = step(loss, first), step(loss, second)
-    values, stream, graph = on_the_card(first), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        eager = step(loss, values)
-    stream.synchronize()
-    with torch.cuda.graph(graph, stream=stream):
-        captured = step(loss, values)
-    for key, value in second.items():
-        values[key].data.copy_(value)
-    graph.replay()
-    torch.testing.assert_close((eager, captured), expected, rtol=2e-4, atol=2e-5, check_device=False)
-
-
-@needs_a_card
-def test_a_real_card_repeats_its_results_and_outlives_a_bad_index(deterministic):
-    with pytest.raises(lc.LogicError, match="700"):
-        loss_of("labels")(**on_the_card({"T": logits(2, 700), "y": torch.tensor([0, 700])}))
-    loss, values = loss_of("clauses"), on_the_card({"Y": logits(50_000, 40)})
-    torch.testing.assert_close(step(loss, values), step(loss, values), rtol=0, atol=0)
