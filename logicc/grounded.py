@@ -11,6 +11,7 @@ from logicc.api import RealLogicCompiler
 from logicc.compiler import planner, results
 from logicc.compiler.definition import Backend, Definition, trainable
 from logicc.compiler.planner import Member
+from logicc.compiler.runtime.entries import Part
 from logicc.compiler.runtime.signature import Inputs
 from logicc.compiler.tracing import Cache
 from logicc.errors import LogicError
@@ -95,7 +96,7 @@ def _evaluate(found: tuple[_Abstracted, Abstraction]) -> Tensor:
         else (results.term_value if definition.as_term else results.truths,)
     )
     inputs = Inputs(models.values())
-    part = (request, 0, (*definition.entries(inputs, definition.names, data), None))
+    part = Part(request, 0, definition.entries(inputs, definition.names, data))
     return planner.run(plans, _Evaluation((definition, models)), inputs.key(part), inputs)
 
 

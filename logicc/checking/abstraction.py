@@ -16,6 +16,7 @@ from logicc.checking.solver import OutOfBudget
 from logicc.compiler.graph.formulas import CATEGORICAL
 from logicc.compiler.resolve.environment import ONE_PREDICATE
 from logicc.compiler.runtime.algebra import SIGNS
+from logicc.compiler.runtime.entries import ListedEntry, ValueEntry
 from logicc.grounding.models import Model, Predicate
 from logicc.logic.aggregates import is_aggregate
 from logicc.logic.connectives import CONNECTIVES
@@ -143,8 +144,8 @@ class Abstraction:
         members: Any = None
         if domain is None:
             members = self.indexed_classes(binder.variables[0].name, expr) if binder.label == "free" else None
-        elif domain.kind == "name" and self.data.get(domain.label, ("",))[0] in ("listed", "range"):
-            members = self.data[domain.label][1]
+        elif domain.kind == "name" and isinstance(entry := self.data.get(domain.label), ListedEntry):
+            members = entry.values
         elif domain.kind == "values":
             members = domain.label[0]
         elif domain.kind == "terms":
@@ -178,8 +179,8 @@ class Abstraction:
         if expr.kind == "literal":
             return expr.label[0]
         if expr.kind == "name":
-            known = self.data.get(expr.label, ("",))
-            return values.get(expr.label, known[1] if known[0] == "value" else Open(expr.label, True))
+            known = self.data.get(expr.label)
+            return values.get(expr.label, known.value if isinstance(known, ValueEntry) else Open(expr.label, True))
         if expr.kind not in ("arithmetic", "unary", "item", "apply") or is_aggregate(expr):
             return Open(self.as_written(expr, values))
         parts = [self.term(part, values) for part in expr.children]

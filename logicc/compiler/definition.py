@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
@@ -16,6 +16,7 @@ from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Enviro
 from logicc.compiler.resolve.resolver import Resolved, check_rules, resolve
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.counts import Ceiling
+from logicc.compiler.runtime.entries import ColumnEntry, Entry, ListedEntry, ValueEntry, slots_in
 from logicc.compiler.runtime.execution import ORDINARY
 from logicc.compiler.runtime.signature import Inputs, holds_tensors
 from logicc.data.columns import Column
@@ -89,17 +90,6 @@ def _may_be_an_option(value: object) -> bool:
     return is_plain and not holds_tensors(value)
 
 
-def _slots(entry: tuple[Any, ...]) -> list[int]:
-    match entry:
-        case ("tensor" | "number", slot, *_):
-            return [slot]
-        case ("constant" | "variable", inner):
-            return _slots(inner)
-        case ("bundle", _, _, parts):
-            return [slot for part in parts for slot in _slots(part)]
-    return []
-
-
 class Definition:
     """Holds no model and no tensor. `fixed` has the plain Python values, such as listed domains."""
 
@@ -114,7 +104,7 @@ class Definition:
         backend: Backend,
         models: Mapping[str, Model],
         stored: Mapping[str, Any],
-        fixed: Mapping[str, Any],
+        fixed: Mapping[str, Entry],
         constants: frozenset[str],
         sharded: tuple[str, ...] = (),
         as_term: bool = False,
@@ -133,7 +123,7 @@ class Definition:
         inputs = Inputs()
         inputs.values.extend(models.values())
         with torch.no_grad():
-            entries = dict(zip(stored, self.entries(inputs, stored, stored)))
+            entries = {name: entry for name, entry in zip(stored, self.entries(inputs, stored, stored)) if entry}
         with building({}):
             environment = self.environment(models, 0, {}, entries, lenient=True)
             check_rules((*self.rules, *self.scores), environment, as_term)
@@ -148,17 +138,20 @@ class Definition:
             raise LogicError(f"sharded names {name!r}, which the rules do not use. {suggestion(name, self.names)}")
 
     def environment(
-        self, models: Mapping[str, Model], first_slot: int, runners: dict[Any, Any], entries: Any, lenient: bool = False
+        self,
+        models: Mapping[str, Model],
+        first_slot: int,
+        runners: dict[Hashable, Node],
+        entries: Mapping[str, Entry],
+        lenient: bool = False,
     ) -> Environment:
         """`runners` collects one model for each callable, across all the definitions of a plan."""
         symbols = {}
         for slot, (name, model) in enumerate(models.items(), first_slot):
             reader = runners.setdefault(model.reader(), Input(slot))
             symbols[name] = Symbol(model, reader, runners.setdefault(model.identity(), Input(slot)))
-        columns = {entry[1].values.slot: entry[1] for entry in entries.values() if entry[0] == "column"}
-        entries = {
-            name: ("tensor", *entry[1].values) if entry[0] == "column" else entry for name, entry in entries.items()
-        }
+        columns = {entry.values.slot: entry for entry in entries.values() if isinstance(entry, ColumnEntry)}
+        entries = {name: own.values if isinstance(own, ColumnEntry) else own for name, own in entries.items()}
         is_sharded = bool(self.sharded) and is_distributed()
         environment = Environment(
             symbols, {**self.fixed, **entries}, self.constants, lenient, is_sharded, rules=self.rules
@@ -173,7 +166,7 @@ class Definition:
             if name in environment.symbols:
                 nodes.append(environment.symbols[name].reader)
             else:
-                nodes += [Unbound(name), *map(Input, _slots(environment.entries.get(name, ())))]
+                nodes += [Unbound(name), *map(Input, slots_in(environment.entries.get(name)))]
         return frozenset(nodes)
 
     def resolve(self, environment: Environment, usage: Usage) -> list[Resolved]:
@@ -231,9 +224,9 @@ class Definition:
             f"{name} is not a name in the rules, or an option of this call. {suggestion(name, sorted(known))}"
         )
 
-    def entries(self, inputs: Inputs, names: Iterable[str], values: Mapping[str, Any]) -> tuple[Any, ...]:
+    def entries(self, inputs: Inputs, names: Iterable[str], values: Mapping[str, Any]) -> tuple[Entry | None, ...]:
         """An entry for each name, or None where it is fixed or not bound."""
-        entries: list[Any] = []
+        entries: list[Entry | None] = []
         columns: list[tuple[int, str, Column]] = []
         for name in names:
             value = values.get(name, self)
@@ -251,6 +244,8 @@ class Definition:
             entries[position] = inputs.column(column, vocabulary, name in self.sharded)
         return tuple(entries)
 
-    def vocabulary(self, entries: list[Any]) -> Vocabulary:
-        plain = [entry[1] for entry in (*self.fixed.values(), *entries) if entry and entry[0] in ("value", "listed")]
+    def vocabulary(self, entries: list[Entry | None]) -> Vocabulary:
+        every = (*self.fixed.values(), *entries)
+        plain: list[object] = [entry.value for entry in every if isinstance(entry, ValueEntry)]
+        plain += [entry.values for entry in every if isinstance(entry, ListedEntry) and entry.types is not None]
         return Vocabulary(tuple(dict.fromkeys([*self.reader.strings, *strings_in(tuple(plain))])))

@@ -65,16 +65,16 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
     with building({}):
         runners: dict[Any, Any] = {}
         goals = []
-        for (definition, models), (_, first_slot, signature) in zip(members, parts):
-            entries = {name: entry for name, entry in zip(definition.names, signature) if entry}
-            environment = definition.environment(models, first_slot, runners, entries, lenient)
+        for (definition, models), part in zip(members, parts):
+            entries = {name: entry for name, entry in zip(definition.names, part.entries) if entry}
+            environment = definition.environment(models, part.first_slot, runners, entries, lenient)
             rules = definition.resolve(environment, usage)
             conditions = Conditions(definition.predicted(environment))
-            weights = _weights(definition, signature[len(definition.names)])
+            weights = _weights(definition, part.weights_slot)
             environment.symbols = {}  # a plan must not keep models alive
             goals.append(Goal(definition, environment, rules, definition.backend.operators(), conditions, weights))
         roots = share_tables(_formulas(goals), usage)
-        wants_every_row = any(getattr(request[0], "wants_every_row", False) for request, _, _ in parts)
+        wants_every_row = any(getattr(part.request[0], "wants_every_row", False) for part in parts)
         by_runner = {runners[model.identity()]: model for _, own in members[::-1] for model in [*own.values()][::-1]}
         row_guards = [len(rule.rows) for goal in goals for rule in goal.rules]
         roots = with_guarded_inputs(roots, row_guards, usage, by_runner, wants_every_row)
@@ -100,7 +100,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
             goal.rules, goal.scores = goal.rules[: len(goal.definition.rules)], goal.rules[len(goal.definition.rules) :]
         meanings.checks += checks
         meanings.notes.update(joins.notes)
-        nodes = [request[0](goal, meanings, *request[1:]) for goal, (request, _, _) in zip(goals, parts)]
+        nodes = [ask(goal, meanings, *options) for goal, (ask, *options) in zip(goals, [own.request for own in parts])]
         root = join(meanings, nodes) if join else meanings.whole(nodes[0])
         # What is past a limit is refused before any model runs.
         checks = [*meanings.walker.limits, *dict.fromkeys(meanings.checks)]

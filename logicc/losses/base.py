@@ -12,6 +12,7 @@ from logicc.compiler import planner
 from logicc.compiler.definition import Definition, trainable
 from logicc.compiler.planner import Member, Request
 from logicc.compiler.runtime.collectives import is_distributed
+from logicc.compiler.runtime.entries import Entry, ListedEntry, NumberEntry, Part, TensorEntry, ValueEntry
 from logicc.compiler.runtime.signature import Inputs, holds_tensors
 from logicc.compiler.tracing import entry_of_its_own, until_planned_right
 from logicc.data.reader import Reader
@@ -25,18 +26,18 @@ from logicc.torch_internals import TRACES_LOSSES, outside_the_graph
 
 def split_data(
     values: Mapping[str, Any], reader: Reader, numbers_are_fixed: bool
-) -> tuple[dict[str, Any], dict[str, Any]]:
+) -> tuple[dict[str, object], dict[str, Entry]]:
     """The values that are read at each call, and the descriptions of those that never change."""
-    stored, fixed = {}, {}
+    stored, fixed = dict[str, object](), dict[str, Entry]()
     for name, value in values.items():
         inputs, value = Inputs(), reader.read(name, value)
-        entry = ("data",) if holds_tensors(value) else inputs.describe(name, value)
-        if entry[0] == "number" and numbers_are_fixed:
-            fixed[name] = ("value", inputs.values[0])
-        elif entry[0] in ("value", "range", "listed"):
+        entry = None if holds_tensors(value) else inputs.describe(name, value)
+        if isinstance(entry, NumberEntry) and numbers_are_fixed:
+            fixed[name] = ValueEntry(inputs.values[0])
+        elif isinstance(entry, ValueEntry | ListedEntry):
             fixed[name] = entry
         else:
-            stored[name] = inputs.values[0] if entry[0] in ("tensor", "number") else value
+            stored[name] = inputs.values[0] if isinstance(entry, TensorEntry | NumberEntry) else value
     return stored, fixed
 
 
@@ -90,12 +91,10 @@ class Rules(Planned):
     def _breaks_graphs(self) -> bool:
         return not TRACES_LOSSES or bool(self._definition.sharded) and is_distributed()
 
-    def _part(self, inputs: Inputs, request: Request, positional: Any, keywords: Any) -> tuple[Any, ...]:
-        """Add this module's values to `inputs`, and give its part of the plan's key.
-
-        The signature ends in the slot of any weights that were set, and in the models' last layers, so that
-        swapping one leads to a new plan.
-        """
+    def _part(
+        self, inputs: Inputs, request: Request, positional: tuple[Binding, ...], keywords: Mapping[str, Binding]
+    ) -> Part:
+        """Add this module's values to `inputs`, and give its part of the plan's key."""
         definition = self._definition
         symbols: Any = self._modules["symbols"]
         first_slot = len(inputs.values)
@@ -105,13 +104,15 @@ class Rules(Planned):
             keywords = definition.accepted(positional, keywords)
             if len(positional) > bool(definition.positional):
                 definition.refuse_missing_columns(positional[-1], keywords, stored)
-        signature = definition.entries(inputs, definition.names, {**stored, **keywords} if stored else keywords)
+        entries = definition.entries(inputs, definition.names, {**stored, **keywords} if stored else keywords)
         if symbols.templates and inputs.device.type == "meta":
             refuse_lost_tables(symbols, inputs.values)
         weights = self.weights.tensor
-        return request, first_slot, (*signature, None if weights is None else inputs.setting(weights), endings(symbols))
+        return Part(
+            request, first_slot, entries, None if weights is None else inputs.setting(weights), endings(symbols)
+        )
 
-    def _run(self, request: Request, positional: Any, keywords: Any) -> Any:
+    def _run(self, request: Request, positional: tuple[Binding, ...], keywords: Mapping[str, Binding]) -> Any:
         inputs = Inputs()
         if inputs.compiling and self._breaks_graphs():
             return outside_the_graph(self._run, request, positional, keywords)

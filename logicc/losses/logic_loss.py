@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
 from logicc.compiler import planner
+from logicc.compiler.runtime.entries import Part
 from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError, one_of
 from logicc.logic.kinds import Binding
@@ -44,9 +44,10 @@ class LogicLoss(ExactQueries, Projecting, Reporting):
         self.post_processing, self.weights = post_processing, compiled.weights.copy()
 
     def _loss_part(
-        self, inputs: Inputs, objective: Any, positional: Any, bindings: Any,
+        self, inputs: Inputs, objective: Callable[..., object], positional: tuple[Binding, ...],
+        bindings: Mapping[str, Binding],
         quantify: str = "forall", reduction: str | None = None, post_processing: PostProcessing = None,
-    ) -> tuple[Any, ...]:  # fmt: skip
+    ) -> Part:  # fmt: skip
         post = self.post_processing if post_processing is None else post_processing
         if quantify != "forall" or reduction is not None or post is not None:
             one_of("quantify", quantify, _QUANTIFY)

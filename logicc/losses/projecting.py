@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from logicc.compiler import planner
-from logicc.compiler.runtime.signature import ColumnEntry, Inputs, TensorEntry
+from logicc.compiler.runtime.entries import ColumnEntry, Entry, GroundedEntry, TensorEntry
+from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError, suggestion
 from logicc.logic.kinds import Binding
 from logicc.logic.tree import normal_name
@@ -48,13 +49,13 @@ class Projecting(Rules):
         # Each becomes a tensor of its own, even if it is bound under another name too.
         bindings.update({name: value.detach() for name, value in given.items()})
         inputs = Inputs()
-        _, first_slot, signature = self._part(inputs, (), positional, bindings)
-        entries = self._entries(chosen, signature)
+        part = self._part(inputs, (), positional, bindings)
+        entries = self._entries(chosen, part.entries)
         slots = tuple([(name, entry.values.slot) for name, entry in zip(chosen, entries)])
         values = [given[name] if name in given else _as_bound(entry, inputs) for name, entry in zip(chosen, entries)]
         if any(value.dtype == torch.float64 for value in values):  # or a frame's bounds would be read in float32
             inputs.dtype = torch.float64
-        key = inputs.key(((projector, slots), first_slot, signature))
+        key = inputs.key(part._replace(request=(projector, slots)))
         reader, *data = planner.run(self._plans, self, key, inputs)
 
         factors = None if weights is None else _weights(weights, chosen, values, reader.has_rows)
@@ -63,7 +64,7 @@ class Projecting(Rules):
         result.feasible = feasible
         return result
 
-    def _entries(self, names: Sequence[str], signature: Sequence[Any]) -> list[ColumnEntry]:
+    def _entries(self, names: Sequence[str], signature: Sequence[Entry | None]) -> list[ColumnEntry]:
         """Where each projected value stands among the call's inputs."""
         definition, entries = self._definition, []
         if not names:
@@ -90,11 +91,10 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, Tensor) and not value.is_nested
 
 
-def _as_column(entry: tuple[Any, ...]) -> ColumnEntry | None:
-    if entry[0] in ("column", "constant"):
-        return entry[1] if entry[0] == "column" else _as_column(entry[1])
-    tensor = TensorEntry.of(entry)
-    return tensor and ColumnEntry(tensor)
+def _as_column(entry: Entry) -> ColumnEntry | None:
+    if isinstance(entry, GroundedEntry) and not entry.is_variable:
+        return _as_column(entry.inner)
+    return ColumnEntry(entry) if isinstance(entry, TensorEntry) else entry if isinstance(entry, ColumnEntry) else None
 
 
 def _as_bound(entry: ColumnEntry, inputs: Inputs) -> Tensor:
@@ -102,7 +102,7 @@ def _as_bound(entry: ColumnEntry, inputs: Inputs) -> Tensor:
     values = inputs.values[entry.values.slot]
     if entry.present is None:
         return values
-    return values.where(inputs.values[entry.present[1]].view(-1, *[1] * (values.dim() - 1)), torch.nan)
+    return values.where(inputs.values[entry.present.slot].view(-1, *[1] * (values.dim() - 1)), torch.nan)
 
 
 def _weights(weights: Any, names: list[str], values: list[Tensor], has_rows: bool) -> Tensor:

@@ -12,6 +12,7 @@ from logicc.compiler.graph.tensors import Axis, Input, const
 from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Term
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import columns, lookup
+from logicc.compiler.runtime.entries import NumberEntry
 from logicc.compiler.runtime.site import Site
 from logicc.logic.quantifiers import Binder, Quantified, free_leaves
 from logicc.logic.tree import And, Eq, Expr, Name
@@ -45,8 +46,8 @@ def on_columns_alone(scope: Scope, sides: tuple[Node, Node]) -> tuple[Node, Node
     own = {Input(slot) for slot, column in environment.columns.items() if column.in_frame}
     if not own:
         return None
-    numbers = {Input(entry[1]) for entry in environment.entries.values() if entry[0] == "number"}
-    marks = {Input(column.present[1]) for column in environment.columns.values() if column.present}
+    numbers = {Input(entry.slot) for entry in environment.entries.values() if isinstance(entry, NumberEntry)}
+    marks = {Input(column.present.slot) for column in environment.columns.values() if column.present}
     reached = list(walk(sides, lambda node: not isinstance(node, Axis | t.Size | Comparison)))
     read = {node for node in reached if isinstance(node, Input | Atom)}
     if own.isdisjoint(read) or not read <= own | numbers | marks or read & environment.predictions:
@@ -85,7 +86,7 @@ def over_groups(scope: Scope, data: Expr) -> tuple[Axis, list[Term]] | None:
     if known is None or known.rank != 1:
         return None
     present = scope.source(column.present) if column and column.present else None
-    values = t.Table(t.whole(columns.distinct, scope.source(("tensor", *known)), present), 1, None, None, None)
+    values = t.Table(t.whole(columns.distinct, scope.source(known), present), 1, None, None, None)
     axis = scope.new_axis(t.size_of(values, 0), t.LONG)
     term = Term(t.select(values, [axis]), "float" if known.dtype.is_floating_point else "int")
     return axis, [replace(term, kind="text", text=column) if column and column.named is not None else term]

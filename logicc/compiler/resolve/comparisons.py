@@ -17,7 +17,7 @@ from logicc.compiler.resolve.environment import Term, literal
 from logicc.compiler.resolve.masks import operands_of
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import lookup
-from logicc.compiler.runtime.signature import TensorEntry
+from logicc.compiler.runtime.entries import TensorEntry
 from logicc.grounding.models import Predicate
 from logicc.logic.quantifiers import free_leaves
 from logicc.logic.tree import Expr

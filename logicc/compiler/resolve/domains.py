@@ -17,6 +17,7 @@ from logicc.compiler.resolve.environment import Term
 from logicc.compiler.resolve.masks import MaskDomain, operands_of
 from logicc.compiler.resolve.scope import Scope, Witness
 from logicc.compiler.runtime import algebra, columns, kernels
+from logicc.compiler.runtime.entries import BundleEntry, ListedEntry, is_variable, ungrounded
 from logicc.logic.quantifiers import Binder, Quantified
 from logicc.logic.tree import Expr
 
@@ -126,7 +127,7 @@ def walks_mask(scope: Scope, domain: Expr, binder: Binder, quantifier: Quantifie
 def refuse_listed_mask(scope: Scope, domain: Expr, name: str, quantifier: Quantified) -> None:
     """A list of truth values would index the places 0 and 1."""
     entry = scope.entry(domain.label) if domain.kind == "name" else None
-    values = entry[1] if entry and entry[0] == "listed" else domain.label[0] if domain.kind == "values" else ()
+    values = entry.values if isinstance(entry, ListedEntry) else domain.label[0] if domain.kind == "values" else ()
     if values and all(type(value) is bool for value in values) and is_index(scope, name, quantifier):
         raise scope.site(domain).error(
             f"{name} is an index, but its domain is a list of True and False. For a mask, pass torch.tensor(mask)."
@@ -149,24 +150,25 @@ def zipped(scope: Scope, binder: Binder) -> tuple[Axis, list[Term]]:
     terms = []
     for variable in binder.variables:
         entry = scope.required(variable.name, variable, "a zipped variable")
-        if entry[0] in ("listed", "range"):
+        if isinstance(entry, ListedEntry):
             raise scope.site(variable).error("zip pairs tensors. For lists, use a domain of tuples.")
-        terms.append(scope.individuals(variable.name, entry[1] if entry[0] == "variable" else entry, variable, shared))
+        terms.append(
+            scope.individuals(variable.name, ungrounded(entry) if is_variable(entry) else entry, variable, shared)
+        )
     return axes[0], terms
 
 
 def over_entry(scope: Scope, domain: Expr, binder: Binder) -> tuple[Axis, list[Term], bool]:
     entry = scope.required(domain.label, domain, "a domain")
-    is_listed = entry[0] != "variable"
-    while entry[0] in ("variable", "constant"):
-        entry = entry[1]
-    if entry[0] == "range" and is_listed:
-        return (*over_range(scope, const(entry[1].start), const(entry[1].stop), entry[1].step, binder), True)
-    if entry[0] == "listed":
-        return (*over_values(scope, entry[1], binder), True)
-    if entry[0] == "bundle" and entry[1] is list:
-        axis = scope.new_axis(const(len(entry[3])), t.SHORT)
-        rows = [scope.rows(domain.label, part, domain, lambda source: None) for part in entry[3]]
+    is_listed, entry = not is_variable(entry), ungrounded(entry)
+    match entry:
+        case ListedEntry(range(start=start, stop=stop, step=step)) if is_listed:
+            return (*over_range(scope, const(start), const(stop), step, binder), True)
+        case ListedEntry(tuple(values)):
+            return (*over_values(scope, values, binder), True)
+    if isinstance(entry, BundleEntry) and entry.container is list:
+        axis = scope.new_axis(const(len(entry.parts)), t.SHORT)
+        rows = [scope.rows(domain.label, part, domain, lambda source: None) for part in entry.parts]
         parts = as_columns(scope, [row.bundle[2] if row.bundle else row for row in rows], binder)
         return axis, [listed_term(scope, column, axis, binder) for column in parts], True
     row = scope.individuals(domain.label, entry, domain, scope.new_axis)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.resolve.masks import MaskDomain
-from logicc.compiler.runtime.signature import ColumnEntry
+from logicc.compiler.runtime.entries import ColumnEntry, Entry
 from logicc.grounding.models import Model
 from logicc.logic.rules import Rule
 from logicc.logic.uses import atoms_in
@@ -56,7 +56,7 @@ class Environment:
     """The symbols of one loss or expression. With no `entries`, a name that has no model is assumed bound."""
 
     symbols: Mapping[str, Symbol]
-    entries: Mapping[str, Any]
+    entries: Mapping[str, Entry]
     constants: frozenset[str]  # tensors given in `predicates`: as terms they are single individuals
     lenient: bool = False
     is_sharded: bool = False  # all ranks compute one result together

@@ -17,6 +17,7 @@ from logicc.compiler.resolve.masks import MaskDomain, operands_of
 from logicc.compiler.resolve.scope import Scope, Witness
 from logicc.compiler.resolve.shared_domains import SharedDomain, whole_axis
 from logicc.compiler.runtime import kernels, lookup
+from logicc.compiler.runtime.entries import UnboundEntry, ValueEntry
 from logicc.errors import suggestion
 from logicc.logic.quantifiers import Binder, free_leaves
 from logicc.logic.tree import Expr
@@ -52,7 +53,7 @@ def with_sizes(scope: Scope, parts: Any, binders: Sequence[Binder]) -> Any:
             )
         if not sizes:
             scope.required(variable.name, variable, "a quantified variable that has no domain and indexes nothing")
-            sizes = [t.size_of(scope.source(("unbound", variable.name)), 0)]
+            sizes = [t.size_of(scope.source(UnboundEntry(variable.name)), 0)]
         agreed = t.size(kernels.agreed, f"{variable} indexes", *sizes, site=scope.site(variable))
         mapping = {pending: sizes[0] if len(sizes) == 1 else agreed}
         parts = substitute(parts, mapping)
@@ -114,7 +115,7 @@ def resolve_index(
 
 def has_free_variable(scope: Scope, expr: Expr) -> bool:
     names = {leaf.name or "" for leaf in free_leaves(expr)} - scope.variables.keys() - scope.environment.constants
-    return any(scope.environment.entries.get(name, ("value",))[0] != "value" for name in names)
+    return any(not isinstance(scope.environment.entries.get(name), ValueEntry | None) for name in names)
 
 
 def counted_mask(scope: Scope, *sides: Expr) -> MaskDomain | None:

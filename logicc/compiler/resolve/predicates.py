@@ -15,7 +15,7 @@ from logicc.compiler.resolve import formulas, indexing, model_calls, ragged, ter
 from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, OuterAtom, Symbol, Term
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import lookup
-from logicc.compiler.runtime.signature import TensorEntry
+from logicc.compiler.runtime.entries import NumberEntry, TensorEntry, UnboundEntry, is_variable, ungrounded
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.models import Function, Model, Predicate
 from logicc.logic.quantifiers import free_leaves
@@ -129,17 +129,16 @@ def bound_table(
     models = [key for key, symbol in scope.environment.symbols.items() if symbol.model.inputs]
     hint = f" ({suggestion(name, models)})" if rank and models and name not in scope.environment.entries else ""
     entry = scope.required(name, expr, ("a table" if rank else "a proposition") + hint)
-    if entry[0] == "variable" and not rank:
+    if is_variable(entry) and not rank:
         source, indices, reading = proposition(scope, terms.named(scope, expr, None), expr)
         return source, list(indices), reading
-    if entry[0] in ("constant", "variable"):
-        entry = entry[1]
-    if entry[0] == "number" and not rank:
+    entry = ungrounded(entry)
+    if isinstance(entry, NumberEntry) and not rank:
         term = scope.rows(name, entry, expr, lambda source: None)
         return term.node, [], reading
-    if entry[0] not in ("tensor", "unbound"):
+    if not isinstance(entry, TensorEntry | UnboundEntry):
         raise site.error(f"{name} is a predicate with no model, so it must be bound to a tensor.")
-    known, column = TensorEntry.of(entry), scope.column(name)
+    known, column = entry if isinstance(entry, TensorEntry) else None, scope.column(name)
     if column and column.named is not None:
         raise site.error(f'{name} holds text, so it is no truth value. Compare it, as in {name} == "yes".')
     if known and reading == "softmax" and not known.dtype.is_floating_point and known.dtype != torch.bool:
@@ -186,7 +185,7 @@ def class_numbers(
             f"{name} is bound to integers, which are class numbers, so it needs {rank - 1} axes besides any "
             f"batch, not {known.rank}. If they are logits, pass {name}.float()."
         )
-    numbers = scope.source(("tensor", *known))
+    numbers = scope.source(known)
     return t.ClassNumbers(numbers, known.rank, classes), [scope.batch_axis(name, numbers, expr)] if extra else []
 
 

@@ -39,7 +39,18 @@ from logicc.compiler.resolve.masks import MaskDomain
 from logicc.compiler.resolve.shared_domains import SharedDomain
 from logicc.compiler.runtime import algebra, columns, kernels, lookup
 from logicc.compiler.runtime.collectives import own_length
-from logicc.compiler.runtime.signature import ColumnEntry, TensorEntry
+from logicc.compiler.runtime.entries import (
+    BundleEntry,
+    ColumnEntry,
+    Entry,
+    GroundedEntry,
+    ListedEntry,
+    NumberEntry,
+    TensorEntry,
+    UnboundEntry,
+    ValueEntry,
+    ungrounded,
+)
 from logicc.compiler.runtime.site import Site
 from logicc.errors import LogicError
 from logicc.logic.aggregates import AGGREGATES
@@ -88,15 +99,15 @@ class Scope:
     def site(self, expr: Expr) -> Site:
         return Site(self.rule, expr)
 
-    def entry(self, name: str) -> Any:
+    def entry(self, name: str) -> Entry | None:
         self.environment.used[name] = None
         return self.environment.entries.get(name)
 
     def column(self, name: str | None) -> ColumnEntry | None:
         entry = None if name in self.variables else self.environment.entries.get(name or "")
-        return self.environment.columns.get(entry[1]) if entry and entry[0] == "tensor" else None
+        return self.environment.columns.get(entry.slot) if isinstance(entry, TensorEntry) else None
 
-    def required(self, name: str, expr: Expr, role: str) -> Any:
+    def required(self, name: str, expr: Expr, role: str) -> Entry:
         entry = self.entry(name)
         if entry is None and not self.environment.lenient:
             if name in (ONE_INPUT, ONE_PREDICATE):
@@ -104,7 +115,7 @@ class Scope:
             raise self.site(expr).error(
                 f"{name} is not bound. It is used as {role}: pass {name}=... at the call, or put it in `predicates`."
             )
-        return entry or ("unbound", name)
+        return entry or UnboundEntry(name)
 
     def is_unknown(self, term: Term) -> bool:
         """Whether a term comes from a binding that is yet to be given, which might be of any kind."""
@@ -115,17 +126,22 @@ class Scope:
         return Axis(size, self.depth, rank)
 
     def source(
-        self, entry: Any, rank: int | None = None, classes: int | None = None, site: Any = None, dim: int | None = None
+        self,
+        entry: TensorEntry | UnboundEntry,
+        rank: int | None = None,
+        classes: int | None = None,
+        site: Site | None = None,
+        dim: int | None = None,
     ) -> Node:
         """A bound tensor. Its axis `dim`, if that is given, is moved to the end."""
-        if entry[0] == "unbound":
-            return Table(Unbound(entry[1]), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
-        slot, ndim, _, first, is_sharded, _ = TensorEntry(*entry[1:])
+        if isinstance(entry, UnboundEntry):
+            return Table(Unbound(entry.name), rank or 1, Size(len, (Unbound("the batch"),), None), classes, site)
+        slot, ndim, _, first, is_sharded, _ = entry
         rank = ndim if rank is None else rank
         site = site if classes or rank != ndim else None  # or there is nothing to check
         tensor, column = Input(slot), self.environment.columns.get(slot)  # type: Node, ColumnEntry | None
         if column and column.is_sparse:
-            names = [name for name, own in self.environment.entries.items() if own[:2] == ("tensor", slot)]
+            names = [name for name, own in self.environment.entries.items() if own == entry]
             tensor = whole(columns.as_dense, tensor, names[0])
         elif column and column.in_frame and column.values.dtype.is_floating_point:
             tensor = Same(columns.in_precision, (tensor, Context("dtype")), None)
@@ -154,22 +170,22 @@ class Scope:
             raise LengthMismatch(self.site(expr), names, (axis, size))
         return axis
 
-    def rows(self, name: str, entry: Any, expr: Expr, axis_for: Callable[[Node], Axis | None]) -> Term:
+    def rows(self, name: str, entry: Entry, expr: Expr, axis_for: Callable[[Node], Axis | None]) -> Term:
         """A binding as a term, whose rows lie along the axis that `axis_for` gives for each tensor."""
         match entry:
-            case ("bundle", container, keys, parts):
+            case BundleEntry(container, keys, parts):
                 terms = tuple([self.rows(name, part, expr, axis_for) for part in parts])
                 return Term(const(None), "any", bundle=(container, keys, terms))
-            case ("number", slot, kind):
+            case NumberEntry(slot, number_type):
                 tensor = as_tensor(Input(slot))
-                return Term(tensor, "float" if kind is float else "int", python=Input(slot))
-            case ("value", value):
+                return Term(tensor, "float" if number_type is float else "int", python=Input(slot))
+            case ValueEntry(value):
                 return literal(value)
-            case ("constant", inner):
+            case GroundedEntry(inner, is_variable=False):
                 return self.rows(name, inner, expr, lambda source: None)
-            case ("tensor", *_) | ("unbound", _):
+            case TensorEntry() | UnboundEntry():
                 source = self.source(entry)
-                known = TensorEntry.of(entry)
+                known = entry if isinstance(entry, TensorEntry) else None
                 axis = axis_for(source) if known is None or known.rank else None
                 kind = "float" if known and known.dtype.is_floating_point else "int"
                 column = self.environment.columns.get(known.slot) if known else None
@@ -179,10 +195,10 @@ class Scope:
             f"{name} is bound to a list, which can only be a domain. For one value in each row, pass a tensor."
         )
 
-    def individuals(self, name: str, entry: Any, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
+    def individuals(self, name: str, entry: Entry, expr: Expr, make_axis: Callable[[Node, int], Axis]) -> Term:
         """A variable over the rows of a binding, which all have one length."""
-        if entry[0] == "range":
-            axis, values = make_axis(const(len(entry[1])), SHORT if len(entry[1]) < 16 else LONG), entry[1]
+        if isinstance(entry, ListedEntry) and isinstance(values := entry.values, range):
+            axis = make_axis(const(len(values)), SHORT if len(values) < 16 else LONG)
             steps = axis if values.step == 1 else calc(algebra.arithmetic("*"), axis, values.step)
             return Term(offset(steps, const(values.start)), "int", axis=axis)
         axes: list[Axis] = []
@@ -242,14 +258,13 @@ class Scope:
     def bound_tensor(self, expr: Expr) -> TensorEntry | None:
         """The tensor that a free name stands for."""
         entry = self.entry(expr.label) if expr.kind == "name" and expr.label not in self.variables else None
-        while entry and entry[0] in ("variable", "constant"):
-            entry = entry[1]
-        return TensorEntry.of(entry) if entry else None
+        entry = entry and ungrounded(entry)
+        return entry if isinstance(entry, TensorEntry) else None
 
     def mask(self, name: Expr) -> MaskDomain:
         known = self.bound_tensor(name)
         assert known is not None
-        source = self.source(("tensor", *known))
+        source = self.source(known)
         return MaskDomain(name.label, source, (self.batch_axis(name.label, source, name),) if known.rank > 1 else ())
 
 

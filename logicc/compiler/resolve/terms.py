@@ -15,6 +15,7 @@ from logicc.compiler.resolve import aggregates, indexing, model_calls, predicate
 from logicc.compiler.resolve.environment import Term, literal
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import algebra
+from logicc.compiler.runtime.entries import GroundedEntry, ListedEntry, TensorEntry, UnboundEntry
 from logicc.errors import suggestion
 from logicc.grounding.models import Predicate
 from logicc.logic.quantifiers import free_leaves
@@ -51,9 +52,9 @@ def whole_vector(scope: Scope, expr: Expr) -> Term | None:
     base, *indices = expr.children
     known = scope.bound_tensor(base)
     has_variable = any(leaf.name in scope.variables for leaf in free_leaves(indices[0]))
-    if known is None or known.rank != 1 or not has_variable or scope.entry(base.label)[0] != "tensor":
+    if known is None or known.rank != 1 or not has_variable or not isinstance(scope.entry(base.label), TensorEntry):
         return None
-    return scope.rows(base.label, ("tensor", *known), base, lambda source: None)
+    return scope.rows(base.label, known, base, lambda source: None)
 
 
 def computed(scope: Scope, expr: Expr, operand: Callable[[Expr], Term]) -> Term:
@@ -123,9 +124,9 @@ def named(scope: Scope, expr: Expr, classes: tuple[Any, ...] | None) -> Term:
         return applied(scope, expr)
     role = "a variable" if not classes else f"a class or variable ({suggestion(name, classes)})"
     entry = scope.required(name, expr, role)
-    if entry[0] == "variable":
+    if isinstance(entry, GroundedEntry) and entry.is_variable:
         return scope.individuals(
-            name, entry[1], expr, lambda size, rank: scope.free.setdefault(name, Axis(size, name, rank))
+            name, entry.inner, expr, lambda size, rank: scope.free.setdefault(name, Axis(size, name, rank))
         )
     if name in environment.constants:
         return scope.rows(name, entry, expr, lambda source: None)
@@ -166,9 +167,9 @@ def resolve_length(scope: Scope, expr: Expr) -> Term:
                 ),
                 computed=True,
             )
-        if entry[0] in ("listed", "range"):
-            return replace(literal(len(entry[1])), computed=True)
-        if entry[0] == "unbound":
+        if isinstance(entry, ListedEntry):
+            return replace(literal(len(entry.values)), computed=True)
+        if isinstance(entry, UnboundEntry):
             return Term(scope.source(entry), "int", computed=True)
     raise scope.site(expr).error(
         "len takes the name of a listed domain, or of a Boolean mask of shape (T,) or (B, T). "

@@ -11,6 +11,17 @@ from torch import Tensor
 
 from logicc.budgets import limits
 from logicc.compiler.runtime import collectives
+from logicc.compiler.runtime.entries import (
+    BundleEntry,
+    ColumnEntry,
+    Entry,
+    GroundedEntry,
+    ListedEntry,
+    NumberEntry,
+    Part,
+    TensorEntry,
+    ValueEntry,
+)
 from logicc.compiler.runtime.execution import ORDINARY, is_exporting, is_for_this_process
 from logicc.data.columns import Column
 from logicc.data.vocabulary import Vocabulary
@@ -38,39 +49,8 @@ class Mode(NamedTuple):
         return self.device.type == "cpu" and not self.traced
 
 
-class TensorEntry(NamedTuple):
-    slot: int
-    rank: int
-    dtype: torch.dtype
-    first: int  # the slot of the first tensor that has as many rows
-    is_sharded: bool
-    narrow: bool  # its last axis, which is not its first, has size 1
-
-    @staticmethod
-    def of(entry: tuple[Any, ...]) -> TensorEntry | None:
-        return TensorEntry(*entry[1:]) if entry[0] == "tensor" else None
-
-
-class ColumnEntry(NamedTuple):
-    """A `Column` or a sparse tensor. Its `present` and `lengths` are entries of tensors."""
-
-    values: TensorEntry
-    present: tuple[Any, ...] | None = None
-    lengths: tuple[tuple[Any, ...], ...] = ()
-    named: tuple[str, ...] | None = None  # if it holds text: the strings whose numbers are fixed
-    vocabulary: int = -1  # the slot of all strings
-    in_frame: bool = False
-    is_sparse: bool = False
-
-
 class Inputs:
-    """Collects a call's values, and describes each as a tuple of plain data:
-
-    ("tensor", *the fields of `TensorEntry`),
-    ("number", slot, type), ("value", value), ("range", range), ("listed", values, types),
-    ("bundle", container type, keys, entries), ("constant", entry), ("variable", entry),
-    ("column", ColumnEntry)
-    """
+    """Collects a call's values, and describes each as an `Entry`."""
 
     sharding = False
     followers: tuple[int, ...] = ()  # the slots of what came from outside torch, and so has no device of its own
@@ -86,10 +66,10 @@ class Inputs:
             )
         self.device = _CPU
         self.dtype = torch.float32
-        self.entries: dict[int, tuple[Any, ...]] = {}
+        self.entries: dict[int, TensorEntry] = {}
         self.lengths: dict[Any, int] = {}
 
-    def key(self, *parts: Any, join: Any = None) -> Key:
+    def key(self, *parts: Part, join: Any = None) -> Key:
         """All that a plan depends on: the fields of `Mode`, how the members' results are joined, and their parts."""
         if self.followers:
             self.follow()
@@ -110,7 +90,7 @@ class Inputs:
             is_too_wide = tensor.dtype == torch.float64 and self.device.type == "mps"
             self.values[slot] = (tensor.float() if is_too_wide else tensor).to(self.device)
 
-    def column(self, column: Column, vocabulary: Vocabulary | None, is_sharded: bool) -> tuple[Any, ...]:
+    def column(self, column: Column, vocabulary: Vocabulary | None, is_sharded: bool) -> ColumnEntry:
         """A frame's float64 does not decide the call's precision, since frames hold little else."""
         self.sharding, dtype = is_sharded and collectives.is_distributed(), self.dtype
         values, present, lengths = column.values, column.present, column.lengths
@@ -125,11 +105,11 @@ class Inputs:
         is_text = vocabulary is not None and column.texts is not None
         values = vocabulary.encoded(column) if vocabulary and is_text else values
         entry, *marks = [self.tensor(part) for part in (values, *([] if present is None else [present]), *lengths)]
-        self.followers += tuple([own[1] for own in (entry, *marks)])
+        self.followers += tuple([own.slot for own in (entry, *marks)])
         self.sharding, self.dtype = False, dtype if column.in_frame else self.dtype
         named, slot = (vocabulary.named, self.add(vocabulary)) if vocabulary and is_text else (None, -1)
         found = None if present is None else marks.pop(0)
-        return "column", ColumnEntry(TensorEntry(*entry[1:]), found, tuple(marks), named, slot, column.in_frame)
+        return ColumnEntry(entry, found, tuple(marks), named, slot, column.in_frame)
 
     def add(self, value: Any) -> int:
         self.values.append(value)
@@ -140,45 +120,45 @@ class Inputs:
         self.followers += (self.add(tensor),)
         return self.followers[-1]
 
-    def describe(self, name: str, value: Any) -> tuple[Any, ...]:
+    def describe(self, name: str, value: object) -> Entry:
         if isinstance(value, Tensor):
             entry = self.tensor(value)
             is_sparse = value.layout is not torch.strided
-            return ("column", ColumnEntry(TensorEntry(*entry[1:]), is_sparse=True)) if is_sparse else entry
+            return ColumnEntry(entry, is_sparse=True) if is_sparse else entry
         if isinstance(value, Individuals):
-            return "variable", self.describe(name, rows_of(name, value))
+            return GroundedEntry(self.describe(name, rows_of(name, value)), True)
         if isinstance(value, int | float):
-            return "number", self.add(value), float if isinstance(value, float) else int
+            return NumberEntry(self.add(value), float if isinstance(value, float) else int)
         if isinstance(value, Held):
             meaning = value.meaning
             if isinstance(meaning, Individuals):
                 return self.describe(name, meaning)
-            return "constant", self.describe(name, meaning)
+            return GroundedEntry(self.describe(name, meaning), False)
         if isinstance(value, range):
-            return "range", value
+            return ListedEntry(value)
         if isinstance(value, str) or value is None:
-            return "value", value and normal_name(value)
+            return ValueEntry(value and normal_name(value))
         if isinstance(value, Mapping):
-            return "bundle", dict, tuple(value), tuple([self.part(name, part) for part in value.values()])
+            return BundleEntry(dict, tuple(value), tuple([self.part(name, part) for part in value.values()]))
         if isinstance(value, tuple | list) and holds_tensors(value):
-            return "bundle", type(value), None, tuple([self.part(name, part) for part in value])
+            return BundleEntry(type(value), None, tuple([self.part(name, part) for part in value]))
         if isinstance(value, numbers.Real):
             return self.describe(name, int(value) if isinstance(value, numbers.Integral) else float(value))
         if hasattr(value, "__array__") and getattr(getattr(value, "dtype", None), "kind", "") in "biuf":
             return self.tensor(to_tensor(value, name))
         if isinstance(value, Iterable) and not isinstance(value, Expr | torch.nn.Module):
             values = read_values(value)
-            return "listed", values, types_of(values)
+            return ListedEntry(values, types_of(values))
         raise LogicError(
             f"{name} is bound to a {type(value).__name__}. Bind tensors, numbers or domains at the call, "
             "and put models and functions in `predicates`."
         )
 
-    def part(self, name: str, value: Any) -> tuple[Any, ...]:
+    def part(self, name: str, value: object) -> Entry:
         """What a dict or tuple holds beside tensors reaches the model untouched."""
-        return self.describe(name, value) if holds_tensors(value) else ("number", self.add(value), object)
+        return self.describe(name, value) if holds_tensors(value) else NumberEntry(self.add(value), object)
 
-    def tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+    def tensor(self, tensor: Tensor) -> TensorEntry:
         if self.compiling or self.sharding:
             return self.sharded_tensor(tensor) if self.sharding else self.traced_tensor(tensor)
         if (identity := id(tensor)) in self.entries:
@@ -187,17 +167,17 @@ class Inputs:
         if type(tensor) not in ORDINARY and not (holds_its_values(tensor) or is_dtensor(tensor)):
             self.traced = True
         rank, first = len(shape), self.lengths.setdefault(shape[0], slot) if shape else slot
-        entry = self.entries[identity] = "tensor", slot, rank, dtype, first, False, rank > 1 and shape[-1] == 1
+        entry = self.entries[identity] = TensorEntry(slot, rank, dtype, first, False, rank > 1 and shape[-1] == 1)
         return entry
 
-    def shard(self, name: str, value: Any) -> tuple[Any, ...]:
+    def shard(self, name: str, value: object) -> Entry:
         """Describe a binding whose rows are split across ranks. In a single process that changes nothing."""
         self.sharding = collectives.is_distributed()
         entry = self.describe(name, value)
         self.sharding = False
         return entry
 
-    def sharded_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+    def sharded_tensor(self, tensor: Tensor) -> TensorEntry:
         """The next slot gets every rank's length. All ranks must arrive at one description."""
         if not tensor.dim():
             raise LogicError("A sharded binding needs rows, but this one is a single number.")
@@ -205,10 +185,10 @@ class Inputs:
             slot, counts = self.note(tensor), collectives.lengths(tensor)
             first = self.lengths.setdefault(counts, self.add(counts) - 1)
             narrow = tensor.dim() > 1 and tensor.shape[-1] == 1
-            self.entries[-id(tensor)] = "tensor", slot, tensor.dim(), tensor.dtype, first, True, narrow
+            self.entries[-id(tensor)] = TensorEntry(slot, tensor.dim(), tensor.dtype, first, True, narrow)
         return self.entries[-id(tensor)]
 
-    def traced_tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+    def traced_tensor(self, tensor: Tensor) -> TensorEntry:
         """The same, without hashing: that would fix the tensor and its sizes in the compiled graph."""
         earlier = [(self.values[slot], entry) for slot, entry in self.entries.items()]
         for other, entry in earlier:
@@ -218,10 +198,10 @@ class Inputs:
         rank, narrow = tensor.dim(), False
         for other, entry in earlier:
             if first == slot and rank and other.dim() and _are_equal(other.shape[0], tensor.shape[0]):
-                first = entry[1]
+                first = entry.slot
         if rank > 1 and tensor.shape[-1] == 1:
             narrow = True
-        self.entries[slot] = "tensor", slot, rank, tensor.dtype, first, False, narrow
+        self.entries[slot] = TensorEntry(slot, rank, tensor.dtype, first, False, narrow)
         return self.entries[slot]
 
     def note(self, tensor: Tensor) -> int:
@@ -240,7 +220,7 @@ def _are_equal(length: int, other: int) -> bool:
     return length == other
 
 
-def holds_tensors(value: Any) -> bool:
+def holds_tensors(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(holds_tensors(part) for part in value.values())
     if isinstance(value, tuple | list):
