@@ -79,14 +79,14 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
         row_guards = [len(rule.rows) for goal in goals for rule in goal.rules]
         roots = with_guarded_inputs(roots, row_guards, usage, by_runner, wants_every_row)
         is_sharded = any(definition.sharded for definition, _ in members) and is_distributed()
-        rewritten, joins, checks = iter(local_calls(roots) if is_sharded else roots), Joins(usage), list[Node]()
+        rewritten, checks = iter(local_calls(roots) if is_sharded else roots), list[Node]()
+        joins = Joins(usage, keeps_equations=mode.is_transformed)
         # Sorting reads values, which in a compiled graph only an operator can, and a model runs outside it.
         has_operators = _has_operators(goals, mode)
-        may_sort = not mode.traced or has_operators and joins_in_operator and not usage.calls
+        may_sort = not mode.traced or mode.is_transformed or has_operators and joins_in_operator and not usage.calls
         for goal in goals:
-            # Exact probability finds the structure of the guards by itself.
-            is_exact = goal.operators.exact or wants_every_row
-            may_join = may_sort and not (mode.device.type == "meta" or is_sharded or lenient or is_exact)
+            may_join = may_sort and not (mode.device.type == "meta" or lenient)
+            joins.is_exact = bool(goal.operators.exact or wants_every_row)
             counts = VaryingCounts(goal.definition.ceiling, mode.traced)
             for position, rule in enumerate(goal.rules):
                 node, *rows = islice(rewritten, 1 + len(rule.rows))
@@ -105,7 +105,7 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
         # What is past a limit is refused before any model runs.
         checks = [*meanings.walker.limits, *dict.fromkeys(meanings.checks)]
         operators: dict[Node, Sequence[Node]] = dict.fromkeys(meanings.real_regions if has_operators else (), ())
-        if mode.traced and joins.notes:
+        if has_operators and joins.notes:
             if root not in operators or len(operators) > 1 or not reads_only_tensors([*checks, root], mode):
                 return build_plan(members, key, lenient, joins_in_operator=False)
             operators, checks = {root: checks}, []

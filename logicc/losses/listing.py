@@ -14,6 +14,7 @@ from logicc.compiler.graph.nodes import Node, substitute
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import Region
 from logicc.compiler.planner import Goal
+from logicc.compiler.render.torch.joins import whole_join
 from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.compiler.semantics.meanings import Meanings
@@ -40,11 +41,17 @@ def _of_one_shape(meanings: Meanings, loop: Rolled) -> Node:
     rule: Any = loop.formula
     cases = meanings.walker.quantified(rule.over, rule.guards, rule.case, None, rule.site)
     case: Any = cases.body
-    axes = (loop.axis, *cases.over)
-    fails = b.both(cases.guard or True, b.invert(meanings.holds(case.formula, cases.mask)))
+    axes, guard = (loop.axis, *cases.over), cases.guard or t.const(True)
+    fails = b.both(guard, b.invert(meanings.holds(case.formula, cases.mask)))
+    positions: dict[Node, Node] = {axis: axis for axis in axes}
+    while entries := whole_join(axes, guard):  # the cases that match, with no padding between them
+        axes = (*[axis for axis in axes if axis not in entries.positions], entries.axis)
+        guard, fails = entries.moved(guard), entries.moved(fails)
+        positions = {axis: entries.moved(position) for axis, position in positions.items()}
     places = t.whole(kernels.kept_cases, Region(axes, fails))
     each = t.Axis(t.size_of(places, 1), "violated", t.LONG)
-    case = substitute(case, {axis: b.load(places, (dim, each)) for dim, axis in enumerate(axes)})
+    at_each = {axis: b.load(places, (dim, each)) for dim, axis in enumerate(axes)}
+    case = substitute(case, dict(zip(positions, substitute(tuple(positions.values()), at_each))))
     log = Region((each,), b.real(meanings.graded.log(case.truth, None)))
     return t.whole(_found, tuple(loop.positions), places, log, *[t.Closed((each,), term) for term in case.terms])
 

@@ -27,6 +27,10 @@ RULES = [
     "forall u: P(u) | exists (a, v) in E where a == u: Near(X[u], X[v])",
     "exists (a, v) in E where a == node: P(v)",
     "forall u: exists v where price[v] == price[u] & v != u: P(v)",
+    "forall (a, b) in E, (c, d) in F, (e, f) in E where b == c & d == e: P(a) -> P(f)",
+    "forall u: exists (a, v) in E where a == u: Kind(u, 1) | P(v + 1) & P(u - 1)",
+    "forall u: P(u) | exists (a, b) in E, (c, d) in F where a == u & b == c: P(d)",
+    "forall u: P(u) <-> exactly 1 (a, v) in E where a == u & v != 2: ~P(v)",
 ]
 
 
@@ -39,7 +43,14 @@ def graph(seed, nodes=30):
     price = torch.randint(5, (nodes,)) / 4
     price[0] = float("nan")
     keys = {"graph": torch.randint(6, (nodes,)) * (1 + 10**9 * (seed % 2)), "price": price, "k": torch.arange(30) % 3}
-    return {**values, **keys, "E": edges[0], "F": edges[1], "node": torch.tensor([7, 2, 99, 7])}
+    return {
+        **values,
+        **keys,
+        "Graphs": keys["graph"].unique(),
+        "E": edges[0],
+        "F": edges[1],
+        "node": torch.tensor([7, 2, 99, 7]),
+    }
 
 
 def pair_by_pair(text):
@@ -53,35 +64,91 @@ def pair_by_pair(text):
 OTHERS = [{"tnorm": "s-product"}, {"mode": "ltn"}, {"tnorm": "godel"}]
 
 
+def with_gradients(loss, trained):
+    return loss, torch.autograd.grad(loss, trained, materialize_grads=True)
+
+
 @pytest.mark.parametrize(
     ("text", "options"), [(text, own) for i, text in enumerate(RULES) for own in ({}, OTHERS[i % 3])], ids=str
 )
-def test_against_every_pair(text, options):
+def test_against_every_pair(text, options, monkeypatch):
+    """In kernels, and in torch."""
     torch.manual_seed(0)
     points, net = torch.randn(30, 2).double(), nn.Bilinear(2, 2, 1).double()
     symbols = {**SYMBOLS, "X": points, "Near": Predicate(lambda a, b: net(a, b), activation="sigmoid")}
     joined, dense = (logic_to_loss(form, symbols, **options) for form in (text, pair_by_pair(text)))
     for seed in (0, 0, 1):
         values = graph(seed)
-        values["Graphs"] = values["graph"].unique()
         trained = [values["P"], values["y"], values["Kind"], net.weight]
-        losses = joined(**values), dense(**values)
-        close(*[(loss, torch.autograd.grad(loss, trained, materialize_grads=True)) for loss in losses])
+        monkeypatch.setattr(lc.limits, "kernels", False)
+        expected = with_gradients(dense(**values), trained)
+        close(with_gradients(joined(**values), trained), expected)
+        monkeypatch.setattr(lc.limits, "kernels", True)
+        close(with_gradients(joined(**values), trained), expected)
     assert "a join walks" in joined.explain(**values) and "a join walks" not in dense.explain(**values)
 
 
-def test_reports_and_the_torch_renderer(monkeypatch):
+@pytest.mark.parametrize("text", [RULES[0], RULES[9]])
+def test_reports_and_violations(text):
     values = graph(0)
-    for text in (RULES[0], RULES[9]):
-        joined, dense = (logic_to_loss(form, SYMBOLS) for form in (text, pair_by_pair(text)))
-        ours, theirs = (rule.report(**values)["rule_1"] for rule in (joined, dense))
-        assert (ours.cases, ours.violations, ours.worst[0].variables) == (
-            theirs.cases,
-            theirs.violations,
-            theirs.worst[0].variables,
-        )
-    monkeypatch.setattr(lc.limits, "kernels", False)
-    close(logic_to_loss(RULES[0], SYMBOLS)(**values), logic_to_loss(pair_by_pair(RULES[0]), SYMBOLS)(**values))
+    joined, dense = (logic_to_loss(form, SYMBOLS) for form in (text, pair_by_pair(text)))
+    ours, theirs = (rule.report(**values)["rule_1"] for rule in (joined, dense))
+    assert (ours.cases, ours.violations) == (theirs.cases, theirs.violations)
+    assert ours.worst[0].variables == theirs.worst[0].variables
+    ours, theirs = (rule.violations(**values) for rule in (joined, dense))
+    assert ours.pop("truth") == pytest.approx(theirs.pop("truth")) and ours == theirs
+
+
+@pytest.mark.parametrize("text", [RULES[0], RULES[3], RULES[9]])
+def test_under_torch_func(text):
+    values, rule = graph(0), logic_to_loss(text, SYMBOLS)
+    logits, edges = values["P"], torch.stack([values["E"], values["F"]])
+
+    def loss(logits, edges):
+        return rule(P=logits, E=edges, F=values["F"])
+
+    close(torch.func.grad(loss)(logits, edges[0]), torch.autograd.grad(loss(logits, edges[0]), logits)[0])
+    both = torch.stack([logits, -logits])
+    close(torch.vmap(loss, (0, None))(both, edges[0]), torch.stack([loss(own, edges[0]) for own in both]))
+    close(torch.vmap(loss)(both, edges), torch.stack(list(map(loss, both, edges))))  # each sample has its own graph
+
+
+def test_exact_probability():
+    torch.manual_seed(0)
+    sizes = torch.randint(1, 9, (500,))
+    logits, batch = torch.randn(int(sizes.sum()), dtype=torch.float64), torch.repeat_interleave(sizes)
+    rule, parts = logic_to_loss(RULES[6], SYMBOLS, mode="semantic"), logits.split(sizes.tolist())
+    close(rule(P=logits, graph=batch), -sum(logsigmoid(-part).sum() + part.logsumexp(0) for part in parts))
+    assert rule.decode(P=logits, graph=batch)["P"].equal(torch.cat([part == part.max() for part in parts]))
+
+
+def test_an_atom_that_a_join_reads_twice_is_one_variable():
+    values = {"P": graph(0)["P"], "E": torch.tensor([[0, 1], [1, 0], [1, 2], [2, 2]]), "node": torch.tensor([1, 2])}
+    for text in (RULES[0].replace("P(u) |", "~P(u) |"), RULES[14]):
+        close(*[logic_to_loss(form, SYMBOLS, mode="semantic")(**values) for form in (text, pair_by_pair(text))])
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_an_index_outside_is_an_error(kernels, monkeypatch):
+    monkeypatch.setattr(lc.limits, "kernels", kernels)
+    rule, edges = logic_to_loss(RULES[0], SYMBOLS), torch.tensor([[0, 1], [2, 3]])
+    rule(P=torch.zeros(4), E=edges)
+    with pytest.raises(lc.LogicError, match="index 3 is outside"):
+        rule(P=torch.zeros(3), E=edges)
+    rule = logic_to_loss("forall u in 0..19: exists (a, v) in E where a == u: T(u, v)")
+    with pytest.raises(lc.LogicError, match="outside an axis of length 2"):
+        rule(T=torch.rand(2, 4), E=edges)
+
+
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_exactly_one_of_extreme_logits(is_sorted):
+    inf, order = torch.inf, torch.arange(9) if is_sorted else torch.arange(9).flip(0)
+    logits = torch.tensor([1e4, -3.0, 1e4, 1e4, -1e4, -1e4, inf, 1.0, -inf])[order].requires_grad_()
+    loss = logic_to_loss(RULES[6], SYMBOLS)(P=logits, graph=torch.tensor([0, 0, 1, 1, 2, 2, 3, 3, 3])[order])
+    small = torch.tensor([-3.0, 1.0])
+    close(loss, 2 * (1e4 - torch.tensor(2.0).log()) - logsigmoid(-small).sum())
+    expected = torch.tensor([0, small[0].sigmoid(), 0.5, 0.5, -0.5, -0.5, 0, small[1].sigmoid(), 0])
+    close(torch.autograd.grad(loss, logits)[0], expected[order])
 
 
 def test_edges_that_change_in_place_or_vanish():
@@ -110,6 +177,24 @@ def test_a_large_graph_with_a_hub():
     expected = -(-falsity.index_add(0, edges[:, 0], falsity[edges[:, 1]]).expm1()).log().sum().float()
     loss = logic_to_loss(RULES[0], SYMBOLS, tnorm="s-product")(P=logits, E=edges)
     close(*[(value, torch.autograd.grad(value, logits)) for value in (loss, expected)], rtol=1e-4, atol=1e-5)
+
+
+def test_a_hub_pads_no_other_list():
+    """Padded, each of these would walk 2.5 billion cases."""
+    nodes = 50_000
+    logits, others = torch.full((nodes,), -12.0, dtype=torch.float64), torch.arange(1, nodes)
+    edges = torch.cat([torch.stack([0 * others, others], 1), torch.stack([others, others], 1)])
+    rule, chance = (
+        logic_to_loss("forall u in 0..49999: at_most 1 (a, v) in E where a == u: P(v)", SYMBOLS),
+        logits[0].sigmoid(),
+    )
+    expected = -((1 - chance) ** (nodes - 1) + (nodes - 1) * chance * (1 - chance) ** (nodes - 2)).log()
+    close(rule(P=logits, E=edges), expected)
+    close(torch.func.grad_and_value(lambda logits: rule(P=logits, E=edges))(logits)[1], expected)
+    logits[7] = 1
+    chain = logic_to_loss("forall (a, b) in E, (c, d) in F where b == c: P(a) -> P(d) | d > 1", SYMBOLS)
+    found = chain.violations(P=logits, E=torch.cat([edges[nodes:], torch.tensor([[7, 0]])]), F=edges)
+    assert (found["a"], found["d"]) == ([7], [1])
 
 
 def test_a_model_runs_on_the_matches_alone():

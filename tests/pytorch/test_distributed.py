@@ -170,6 +170,22 @@ def check_frames(rank):
     assert rule({"team": teams[own]}, y=y[own]) == 8
 
 
+def check_joins(rank):
+    """With the nodes split, the edges, or both. There are too many pairs of a node and an edge to look at."""
+    torch.manual_seed(1)
+    logits, edges = torch.randn(70_000, requires_grad=True), torch.randint(70_000, (70_000, 2))
+    text, whole = "forall u: R(u) | exists (a, v) in E where a == u: R(v)", {"R": logits, "E": edges}
+    own = {"R": logits.tensor_split([300])[rank], "E": edges.tensor_split([40_000])[rank]}
+    symbols = {"R": lc.Predicate(activation="sigmoid")}
+    expected = lc.logic_to_loss(text, symbols)(**whole)
+    (slopes,) = torch.autograd.grad(expected, logits)
+    for names in (["R"], ["E"], ["R", "E"]):
+        loss = lc.logic_to_loss(text, symbols, sharded=names)(**whole | {name: own[name] for name in names})
+        (gradient,) = torch.autograd.grad(loss, logits)
+        dist.all_reduce(gradient)
+        torch.testing.assert_close((loss, gradient / 2), (expected, slopes), rtol=1e-4, atol=1e-4)
+
+
 def check_compiled(rank):
     torch.manual_seed(1)
     x, text = torch.randn(7, 2), "forall a, b in x: R(a, b) -> P(a)"
@@ -222,6 +238,7 @@ def test_two_ranks(tmp_path):
         check_second_derivatives,
         check_samples,
         check_frames,
+        check_joins,
     )
 
 

@@ -7,7 +7,8 @@ as long as the longest such list, and a guard ends it for each u. Kernels end th
 from __future__ import annotations
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard, TypeVar, cast
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.aggregates import Aggregated, Cases
@@ -20,24 +21,29 @@ from logicc.compiler.runtime.site import Site
 
 _FEW_GROUPS = 16  # up to which looking at every case for each costs less than sorting
 Nodes = tuple[Node, ...]
+_Part = TypeVar("_Part")
 
 
 class Matching(Comparison):
     """The guard that ends a join's axis, `left`, at the number of cases that match."""
 
 
-_FIELDS = {name: operator.attrgetter(name) for name in (*joins.Matches._fields, "mean")}
+_FIELDS = {name: operator.attrgetter(name) for name in (*joins.Matches._fields, *joins.Figures._fields)}
 
 
-def _figure(matches: Node, name: str) -> Node:
-    return t.Size(_FIELDS[name], (matches,), None)
+def _figures(matches: Node) -> Node:
+    return t.whole(_FIELDS["figures"], matches)
+
+
+def _figure(matches: Node, name: str, kind: type[t.Size] = t.Size) -> Node:
+    return kind(_FIELDS[name], (_figures(matches),), None)
 
 
 def mean_matches(axis: Axis) -> Node | None:
     """For the axis of a join, the mean number of cases that match."""
     for size in walk([axis.size], lambda node: isinstance(node, t.Size)):
         if isinstance(size, t.Size) and size.function is _FIELDS["widest"]:
-            return _figure(size.operands[0], "mean")
+            return size.changed(function=_FIELDS["mean"])
     return None
 
 
@@ -45,16 +51,33 @@ def _tensor(matches: Node, name: str, rank: int) -> Node:
     return t.Table(t.whole(_FIELDS[name], matches), rank, None, None, None)
 
 
+class _Sides(NamedTuple):
+    key: Node  # of one of the quantifier's own axes
+    wanted: Node  # the value that it must have
+
+
+class _Scope(NamedTuple):
+    """What a quantifier or an aggregate walks, and the nodes that are read in those cases."""
+
+    over: Axes
+    guards: Nodes
+    parts: Nodes
+
+
 class Joins:
-    def __init__(self, usage: Usage) -> None:
-        self.usage = usage
+    def __init__(self, usage: Usage, keeps_equations: bool) -> None:
+        """With `keeps_equations`, a list may hold cases that do not match."""
+        self.usage, self.keeps_equations = usage, keeps_equations
+        self.is_exact = False  # then a model keeps its table, or one atom would become a new variable in each case
         self.notes: dict[str, None] = {}
         self.memo: dict[object, object] = {}
 
-    def rewritten(self, part: Any, is_guarded: bool = False) -> Any:
-        if type(part) is tuple:
-            return tuple([self.rewritten(item, is_guarded) for item in part])
-        return self.node(part, is_guarded) if isinstance(part, Node) and self.has_equation(part) else part
+    def rewritten(self, part: _Part, is_guarded: bool = False) -> _Part:
+        """A node, or a field that may hold nodes."""
+        if isinstance(part, tuple) and type(part) is tuple:
+            return cast("_Part", tuple([self.rewritten(item, is_guarded) for item in part]))
+        is_affected = isinstance(part, Node) and self.has_equation(part)
+        return cast("_Part", self.node(cast("Node", part), is_guarded)) if is_affected else part
 
     @remembered
     def has_equation(self, node: Node) -> bool:
@@ -65,45 +88,46 @@ class Joins:
     @remembered
     def node(self, node: Node, is_guarded: bool) -> Node:
         if isinstance(node, Aggregated):
-            over, guards, body = self.joined(node.cases.over, node.cases.guards, node.body, is_guarded)
+            over, guards, (body,) = self.joined(_Scope(node.cases.over, node.cases.guards, (node.body,)), is_guarded)
             return node.changed(cases=Cases(over, guards), body=body)
         if isinstance(node, Quantifier) and not isinstance(node, Classes):
-            over, guards, (body, shown) = self.joined(node.over, node.guards, (node.body, node.shown), is_guarded)
-            return node.changed(over=over, guards=guards, body=body, shown=shown)
+            over, guards, parts = self.joined(_Scope(node.over, node.guards, (node.body, *node.shown)), is_guarded)
+            return node.changed(over=over, guards=guards, body=parts[0], shown=parts[1:])
         return node.rebuilt(self.rewritten(node.fields, is_guarded))
 
-    def joined(self, over: Axes, guards: Nodes, parts: Any, is_guarded: bool) -> tuple[Axes, Nodes, Any]:
-        guards, parts = self.rewritten((guards, parts), is_guarded or bool(guards))
-        if solved(over, guards, ())[0] != over:  # that leaves no axis to walk at all
-            return over, guards, parts
+    def joined(self, scope: _Scope, is_guarded: bool) -> _Scope:
+        scope = _Scope(scope.over, *self.rewritten((scope.guards, scope.parts), is_guarded or bool(scope.guards)))
+        if solved(scope.over, scope.guards, ())[0] != scope.over:  # that leaves no axis to walk at all
+            return scope
         position, done = 0, set[Node]()
-        while position < len(guards):
-            if found := _sides(guards[position], over, done, is_guarded or position > 0):
-                over, guards, parts = self.along_matches(over, guards, position, parts, *found)
-                done.update(guard.left for guard in guards if isinstance(guard, Matching))
-                done.update(axis for guard in guards if isinstance(guard, Matching) for axis in guard.right.axes)
+        while position < len(scope.guards):
+            sides = _sides(scope.guards[position], scope.over, done, is_guarded or position > 0)
+            # One circuit serves all rows, so its cases cannot differ by row.
+            if sides and not (self.is_exact and any(axis.rank == t.BATCH for axis in sides.wanted.axes)):
+                scope = self.along_matches(scope, position, sides)
+                ends = [guard for guard in scope.guards if isinstance(guard, Matching)]
+                done.update(axis for guard in ends for axis in guard.axes)
             position += 1
-        return over, guards, parts
+        return scope
 
     @remembered
     def matches(self, keys: Node, wanted: Node, column: Node) -> Node:
         return t.Once(joins.Matcher(), (keys, wanted, column), None)
 
-    def along_matches(
-        self, over: Axes, guards: Nodes, position: int, parts: Any, key: Node, wanted: Node
-    ) -> tuple[Axes, Nodes, Any]:
+    def along_matches(self, scope: _Scope, position: int, sides: _Sides) -> _Scope:
+        (over, guards, parts), (key, wanted) = scope, sides
         self.notes["a join walks the cases that match"] = None
         (axis,), outer = key.axes, t.in_order(wanted.axes)
         edges = key.source if isinstance(key, t.Select) and _is_column(key, axis) else None
         column = key.children[2] if edges else t.const(None)
         matches = self.matches(edges or _closed(key, (axis,)), _closed(wanted, outer), column)
-        before, after = guards[:position], guards[position + 1 :]
-        calls = private_calls(parts if type(parts) is tuple else (parts,), self.usage)
+        before, after = guards[:position], guards[position if self.keeps_equations else position + 1 :]
+        calls = set() if self.is_exact else private_calls(parts, self.usage)
         if calls and len(outer) == 1 and outer[0] in over:  # a model over pairs runs on those that match
             both = (outer[0], axis)
             cases, count = t.whole(joins.pairs, matches), _figure(matches, "total")
             walked, (others, parts) = on_cases(both, cases, count, ((*before, *after), parts), calls.__contains__)
-            return (*[own for own in over if own not in both], *walked), others, parts
+            return _Scope((*[own for own in over if own not in both], *walked), others, parts)
         if calls and isinstance(wanted, Axis):  # it then runs once for each key
             parts = reindexed(
                 parts, {wanted: t.clamped(t.checked(key, None, Site.NOWHERE), wanted.size)}, calls.__contains__
@@ -111,15 +135,23 @@ class Joins:
         step = Axis(_figure(matches, "widest"), (axis.tag, "matches"), t.SHORT)
         start, count = (t.select(_tensor(matches, name, len(outer)), outer) for name in ("start", "counts"))
         order = _tensor(matches, "order", 1)
-        place = t.clamped(t.calc(algebra.arithmetic("+"), start, step), t.size_of(order, 0))
+        unclamped = t.calc(algebra.arithmetic("+"), start, step)
+        place = t.clamped(unclamped, t.size_of(order, 0))
+        case = t.calc(joins.shortcut, _figure(matches, "is_in_order", t.Flag), unclamped, t.select(order, [place]))
 
-        def in_order(node: Node, _: object) -> Node | None:
-            """The other ends of the edges lie side by side, which spares a read from all over the list."""
-            is_end = isinstance(node, t.Select) and node.source is edges and _is_column(node, axis)
-            return t.select(_tensor(matches, "columns", 2), [node.children[2], place]) if is_end else None
+        def is_end(node: Node) -> TypeGuard[t.Select]:
+            return isinstance(node, t.Select) and node.source is edges and _is_column(node, axis)
 
-        others, parts = substitute(((*before, *after), parts), {axis: t.select(order, [place])}, in_order)
-        return (
+        def in_order(node: Node, visit: Callable[[Node], Node]) -> Node | None:
+            """The other ends of the edges lie side by side, and their range is known from sorting them."""
+            if isinstance(node, t.Checked) and is_end(end := node.operands[0]) and _is_size(node.operands[1]):
+                is_inside = t.flag(joins.is_inside, _figures(matches), end.indices[1], node.operands[1])
+                checked = node.changed(operands=(visit(end), *node.operands[1:]))
+                return t.calc(joins.shortcut, is_inside, visit(end), checked)
+            return t.select(_tensor(matches, "columns", 2), [node.indices[1], place]) if is_end(node) else None
+
+        others, parts = substitute(((*before, *after), parts), {axis: t.clamped(case, axis.size)}, in_order)
+        return _Scope(
             (*[own for own in over if own is not axis], step),
             (Matching("<", step, count, False, None), *others),
             parts,
@@ -128,6 +160,10 @@ class Joins:
 
 def _is_equation(guard: Node) -> bool:
     return isinstance(guard, Comparison) and guard.sign == "==" and bool(guard.left.axes and guard.right.axes)
+
+
+def _is_size(limit: Node) -> bool:
+    return isinstance(limit, t.Size | Const) and limit is not t.const(None)
 
 
 def _is_column(read: t.Select, axis: Axis) -> bool:
@@ -140,8 +176,7 @@ def _closed(term: Node, axes: Axes) -> Node:
     return t.Closed(dims, substitute(term, dict(zip(axes, dims))))
 
 
-def _sides(guard: Node, over: Axes, done: set[Node], is_guarded: bool) -> tuple[Node, Node] | None:
-    """The key of one of the quantifier's own axes, and the value that it must have."""
+def _sides(guard: Node, over: Axes, done: set[Node], is_guarded: bool) -> _Sides | None:
     if not _is_equation(guard):
         return None
     assert isinstance(guard, Comparison)
@@ -153,7 +188,7 @@ def _sides(guard: Node, over: Axes, done: set[Node], is_guarded: bool) -> tuple[
             groups = t.case_count(wanted.axes)
             is_few = isinstance(groups, Const) and groups.value <= _FEW_GROUPS
             if key.axes == {axis} and not isinstance(key, Axis | t.Offset) and axis not in done and not is_few:
-                return key, wanted
+                return _Sides(key, wanted)
     return None
 
 
@@ -163,7 +198,7 @@ def _is_plain(term: Node, is_guarded: bool) -> bool:
         if isinstance(node, t.Select) and t.rank_of(node.source) != len(node.indices):
             return False
         if isinstance(node, t.Calc):
-            is_safe = isinstance(node, t.Clamped) or node.function in map(algebra.arithmetic, "+-*")
+            is_safe = isinstance(node, t.Clamped) or node.function in (joins.shortcut, *map(algebra.arithmetic, "+-*"))
             if not (
                 is_safe
                 or not is_guarded

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from logicc.compiler.render.autograd import Launches, joined, layouts_of
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome
 from logicc.compiler.render.llvm.memory import STORED
 from logicc.compiler.render.llvm.places import gradient_strides
+from logicc.compiler.render.torch.joins import pads_too_much, unpadded
 from logicc.compiler.render.torch.renderer import real_of
 from logicc.compiler.render.torch.tiles import Cutting, Peaks
 from logicc.compiler.runtime import algebra
@@ -79,16 +81,22 @@ class Runner:
         others = [node for node in nodes if not (_is_inside(node) or isinstance(node, Const | t.Context))]
         self.inputs = list(dict.fromkeys([*self.tensors, *others]))
         self.questions = [node for node in nodes if isinstance(node, t.Flag) or getattr(node, "tag", "") == COMPONENT]
-        is_foreign = any(isinstance(node, Foreign) for node in _kernel_nodes(region))
+        self.kernel_nodes = _kernel_nodes(region)
+        is_foreign = any(isinstance(node, Foreign) for node in self.kernel_nodes)
         has_kernels = not (mode.traced or is_plain or is_foreign or isinstance(region, Plain))
         self.target = targets.target_for(mode.device) if has_kernels else None
         self.kernels: list[Kernel] = []
         self.launches: dict[Any, Launches | None] = {}
         self.peaks: Any = None
-        self.whole: Any = in_torch(region, self.inputs) if mode.traced else None
+        self.whole: Any = in_torch(self.for_torch, self.inputs) if mode.traced else None
         self.tiled: tuple[Any, Any] = None, None  # the latest sizes that needed tiles, and their block
         self.context: dict[Node, Any] = {t.Context("dtype"): mode.dtype, t.Context("device"): mode.device}
         self.ran = ""  # for `explain`
+
+    @cached_property
+    def for_torch(self) -> Region:
+        with untraced(), building(self.table):
+            return unpadded(self.region)
 
     def __call__(self, checks: Checks, *values: Any) -> Tensor:
         found = self.launched(values, checks)
@@ -143,7 +151,7 @@ class Runner:
 
     def block_for(self, known: dict[Node, Any]) -> Block:
         budget = limits.memory if self.mode.device.type == "cpu" else limits.accelerator_memory
-        self.peaks = self.peaks or [t.in_order(peak) for peak in Peaks().of_region(self.region)]
+        self.peaks = self.peaks or [t.in_order(peak) for peak in Peaks().of_region(self.for_torch)]
         lengths = [[size_in(known, axis.size) for axis in peak] for peak in self.peaks]
         is_large = any(type(cases) is int and cases > budget for cases in map(math.prod, lengths))
         self.ran = "torch, in tiles" if is_large else "torch"
@@ -152,9 +160,9 @@ class Runner:
         if not is_large or self.tiled[0] != (budget, lengths):
             with untraced(), building(self.table):
                 if not is_large:
-                    self.whole = self.in_torch(self.region, self.inputs)
+                    self.whole = self.in_torch(self.for_torch, self.inputs)
                     return self.whole
-                region = Cutting(lambda size: size_in(known, size), budget).region(self.region)
+                region = Cutting(lambda size: size_in(known, size), budget).region(self.for_torch)
                 self.tiled = (budget, lengths), self.in_torch(region, self.inputs)
         return self.tiled[1]
 
@@ -173,6 +181,8 @@ class Runner:
         tensors = [known[node] for node in self.tensors]
         ranks = {node: 1 if is_column(node) else known[node].dim() for node in self.tensors}
         if any(ranks[node] != rank or known[node].dtype not in STORED for node, rank in self.ranks):
+            return None
+        if pads_too_much(self.kernel_nodes, lambda size: size_in(dict(known), size)):
             return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):

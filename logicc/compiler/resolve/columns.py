@@ -13,6 +13,7 @@ from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Term
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import columns, lookup
 from logicc.compiler.runtime.entries import NumberEntry
+from logicc.compiler.runtime.joins import Groups
 from logicc.compiler.runtime.site import Site
 from logicc.logic.quantifiers import Binder, Quantified, free_leaves
 from logicc.logic.tree import And, Eq, Expr, Name
@@ -86,7 +87,10 @@ def over_groups(scope: Scope, data: Expr) -> tuple[Axis, list[Term]] | None:
     if known is None or known.rank != 1:
         return None
     present = scope.source(column.present) if column and column.present else None
-    values = t.Table(t.whole(columns.distinct, scope.source(known), present), 1, None, None, None)
+    source = scope.source(known)
+    values = t.Table(
+        t.whole(scope.environment.groups.setdefault(source, Groups()), source, present), 1, None, None, None
+    )
     axis = scope.new_axis(t.size_of(values, 0), t.LONG)
     term = Term(t.select(values, [axis]), "float" if known.dtype.is_floating_point else "int")
     return axis, [replace(term, kind="text", text=column) if column and column.named is not None else term]

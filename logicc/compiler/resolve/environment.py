@@ -11,6 +11,7 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.resolve.masks import MaskDomain
 from logicc.compiler.runtime.entries import ColumnEntry, Entry
+from logicc.compiler.runtime.joins import Groups
 from logicc.grounding.models import Model
 from logicc.logic.rules import Rule
 from logicc.logic.uses import atoms_in
@@ -63,6 +64,7 @@ class Environment:
     used: dict[str, None] = field(default_factory=dict)
     classes_used: set[str] = field(default_factory=set)
     atoms: dict[Hashable, OuterAtom] = field(default_factory=dict)  # those resolved so far
+    groups: dict[Node, Groups] = field(default_factory=dict)  # one for each column, so that rules share its values
     class_dims: dict[str, int] = field(default_factory=dict)  # each `dim=`, counted from the end
     rules: tuple[Rule, ...] = ()
     columns: Mapping[int, ColumnEntry] = field(default_factory=dict)  # by the slot of their values

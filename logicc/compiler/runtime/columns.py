@@ -37,10 +37,6 @@ def class_positions(
     return numbers
 
 
-def distinct(values: Tensor, present: Tensor | None) -> Tensor:
-    return (values if present is None else values[present]).detach().unique()
-
-
 def same_lengths(first: Tensor, second: Tensor, site: Site) -> Tensor:
     if first.shape == second.shape:  # other numbers of rows are refused where the rows are paired
         for row in (first != second).nonzero()[:1, 0].tolist():

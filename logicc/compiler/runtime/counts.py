@@ -42,8 +42,10 @@ def _joined(mantissas: Tensor, exponents: Tensor, highest: int) -> Scaled:
     return torch.cat([mantissas[:highest], more[0][None]]), torch.cat([exponents[:highest], more[1][None]])
 
 
-def chance_by_halves(highest: int, k: int, negated: bool, guard: None, *sides: Tensor) -> Scaled:
+def chance_by_halves(highest: int, k: int, negated: bool, guard: Tensor | None, *sides: Tensor) -> Scaled:
     """`sides` are the mantissa and exponent of each case's truth, and then of its falsity."""
+    if guard is not None:  # a case that is left out fails for sure
+        sides = tuple([torch.where(guard, side, other) for side, other in zip(sides, (1.0, _NOTHING, 1.0, 0.0))])
     cases, shape = sides[0].shape[0], sides[0].shape[1:]
     mantissas, exponents = (torch.stack([sides[i + 2], sides[i]]).reshape(2, cases, shape.numel()) for i in (0, 1))
     while mantissas.shape[1] != 1:

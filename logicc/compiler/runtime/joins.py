@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import ctypes
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from logicc.compiler.runtime.execution import can_peek, is_ordinary, is_traced
+
+_Result = TypeVar("_Result")
+
+
+class Figures(NamedTuple):
+    """All that a kernel's launch depends on. It holds no tensor, so remembering a launch keeps no graph alive."""
+
+    widest: int
+    total: int
+    mean: float
+    is_in_order: bool  # the keys came sorted, so `order` is 0, 1, 2, ...
+    ranges: tuple[tuple[int, int], ...] = ()  # the least and greatest in each column of an edge list of integers
 
 
 class Matches(NamedTuple):
@@ -14,78 +30,158 @@ class Matches(NamedTuple):
     order: Tensor
     start: Tensor
     counts: Tensor
-    widest: int
-    total: int
+    figures: Figures
     columns: Tensor | None = None  # of the edge list that has the keys, each in that order
 
-    @property
-    def mean(self) -> float:
-        return self.total / max(self.counts.numel(), 1)
 
+class _Copy:
+    """What a tensor held. Its version counter would miss a change through NumPy or `.data`."""
 
-class Matcher:
-    """A graph seldom changes between steps, and comparing it with the last costs far less than sorting it."""
+    def __init__(self, tensor: Tensor) -> None:
+        self.layout = _layout(tensor)
+        memory = _memory(tensor)
+        self.content = tensor.detach().clone() if memory is None else bytearray(memory)
 
-    __name__ = "join"
-
-    def __init__(self) -> None:
-        self.last: tuple[Tensor, Tensor, Matches] | None = None
-
-    def __call__(self, keys: Tensor, wanted: Tensor, column: int | None) -> Matches:
-        """With a `column`, the keys are that column of an edge list."""
-        last = self.last
-        if last is None or not (_same(last[0], keys) and _same(last[1], wanted)):
-            with torch.inference_mode(False):  # a later call may save these for its backward pass
-                own, wanted = keys.detach().clone(), wanted.detach().clone(memory_format=torch.contiguous_format)
-                matches = _matches((own if column is None else own[:, column]).contiguous(), wanted)
-                if column is not None:
-                    matches = matches._replace(columns=_in_order(own, matches.order))
-                last = self.last = own, wanted, matches
+    def equals(self, tensor: Tensor) -> bool:
+        if self.layout != _layout(tensor):
+            return False
         return (
-            last[2]._replace(columns=_in_order(keys, last[2].order))
-            if column is not None and keys.requires_grad
-            else last[2]
+            torch.equal(self.content, tensor) if isinstance(self.content, Tensor) else self.content == _memory(tensor)
         )
 
 
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+
+def _memory(tensor: Tensor) -> ctypes.Array[ctypes.c_char] | None:
+    """The bytes of a tensor that has no gaps. They compare several times faster than `torch.equal` does."""
+    is_dense = tensor.is_contiguous() or tensor.dim() == 2 and tensor.T.is_contiguous()
+    if not (is_dense and can_peek(tensor) and is_ordinary(tensor, tensor.device) and tensor.numel()):
+        return None
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+
+
+class _LastResult(Generic[_Result]):
+    """A graph seldom changes between steps, and comparing it with the last costs far less than sorting it."""
+
+    def __init__(self) -> None:
+        self.last: tuple[list[_Copy], _Result] | None = None
+
+    def of(self, function: Callable[..., _Result], *tensors: Tensor) -> _Result:
+        if is_traced():  # a tensor of torch.func must not outlive its transform
+            return function(*tensors)
+        last = self.last
+        if last is None or not all(map(_Copy.equals, last[0], tensors)):
+            with torch.inference_mode(False):  # a later call may save the result for its backward pass
+                last = self.last = list(map(_Copy, tensors)), function(*tensors)
+        return last[1]
+
+
+class Groups(_LastResult[Tensor]):
+    """The distinct values of a column, in order."""
+
+    __name__ = "distinct"
+
+    def __call__(self, values: Tensor, present: Tensor | None) -> Tensor:
+        return self.of(_distinct, values) if present is None else self.of(_distinct, values, present)
+
+
+def _distinct(values: Tensor, present: Tensor | None = None) -> Tensor:
+    values = values.detach() if present is None else values.detach()[present]
+    return values.unique_consecutive() if _is_sorted(values) else values.unique()
+
+
+def _is_sorted(values: Tensor) -> bool:
+    return not values.is_meta and bool((values[1:] >= values[:-1]).all())
+
+
+class Matcher(_LastResult[Matches]):
+    __name__ = "join"
+
+    def __call__(self, keys: Tensor, wanted: Tensor, column: int | None) -> Matches:
+        """With a `column`, the keys are that column of an edge list."""
+
+        def matched(keys: Tensor, wanted: Tensor) -> Matches:
+            keys, wanted = keys.detach(), wanted.detach()
+            if column is None:
+                return _matches(keys, wanted)
+            matches, ranges = _matches(keys[:, column], wanted), _ranges(keys)
+            is_narrow = ranges and all(low >= -(2**31) and high < 2**31 for low, high in ranges)  # half as much to read
+            columns = _in_order(keys.int() if is_narrow else keys, matches.order)
+            return matches._replace(columns=columns, figures=matches.figures._replace(ranges=ranges))
+
+        matches = self.of(matched, keys, wanted)
+        if column is not None and keys.requires_grad:
+            return matches._replace(columns=_in_order(keys, matches.order))
+        return matches
+
+
+def _ranges(rows: Tensor) -> tuple[tuple[int, int], ...]:
+    if rows.dtype not in (torch.int64, torch.int32) or not rows.numel() or is_traced():
+        return ()
+    return tuple([(int(low), int(high)) for low, high in map(torch.aminmax, rows.unbind(1))])
+
+
 def _in_order(rows: Tensor, order: Tensor) -> Tensor:
-    if rows.dtype is torch.long and rows.numel() and max(-rows.min(), rows.max()) < 2**31:  # half as much to read
-        rows = rows.int()
     return torch.stack([column.index_select(0, order) for column in rows.unbind(1)])
 
 
-def _same(kept: Tensor, new: Tensor) -> bool:
-    return kept.dtype == new.dtype and kept.device == new.device and torch.equal(kept, new)
+def _is_mapped_over(keys: Tensor, wanted: Tensor) -> bool:
+    """Whether vmap gives each sample its own. It then lets no value be read."""
+    try:
+        (keys[:1].sum() + wanted.flatten()[:1].sum()).item()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _matches(keys: Tensor, wanted: Tensor) -> Matches:
+    order, size = torch.arange(len(keys), device=keys.device), len(keys)
+    if not size or not wanted.numel() or is_traced() and _is_mapped_over(keys, wanted):
+        # Any case may match. Under torch.func, the rule keeps its equation for this.
+        start = torch.zeros(wanted.shape, dtype=torch.long, device=wanted.device)
+        return Matches(order, start, start + size, Figures(size, size * wanted.numel(), float(size), True))
     dtype = torch.promote_types(keys.dtype, wanted.dtype)
     dtype = dtype if dtype.is_floating_point else torch.long
-    keys, wanted = keys.to(dtype), wanted.to(dtype)
-    order = torch.arange(len(keys), device=keys.device)
+    keys, wanted = keys.to(dtype).contiguous(), wanted.to(dtype).contiguous()
     if dtype.is_floating_point:  # NaN equals nothing
         keys, order = keys[keys == keys], order[keys == keys]
-    if not len(keys) or not wanted.numel():
-        nothing = torch.zeros_like(wanted, dtype=torch.long)
-        return Matches(order, nothing, nothing, 0, 0)
-    low, high = (end.item() for end in keys.aminmax())
-    is_compact = dtype is torch.long and high - low < min(4 * len(keys) + wanted.numel(), 2**31 - 2)
-    if not (keys[1:] >= keys[:-1]).all():
-        ordered, places = (keys - low).int().sort(stable=True) if is_compact else keys.sort(stable=True)
-        keys, order = keys if is_compact else ordered, order[places] if dtype.is_floating_point else places
-    if is_compact:  # node numbers: counting them is faster than searching
-        sizes = torch.bincount(keys - low)
-        place = wanted.clamp(low, high) - low
+    is_sorted = _is_sorted(keys)
+    low, high = (int(end) for end in keys.aminmax()) if dtype is torch.long else (0, 2**31)
+    if high - low < min(4 * size + wanted.numel(), 2**31 - 2):  # node numbers: counting is faster than searching
+        keys = keys - low if low else keys
+        order = order if is_sorted else keys.int().argsort(stable=True)
+        sizes, place = torch.bincount(keys), wanted.clamp(low, high) - low
         start, counts = (sizes.cumsum(0) - sizes)[place], sizes[place] * (place + low == wanted)
     else:
+        if not is_sorted:
+            keys, places = keys.sort(stable=True)
+            order = order[places]
         start = torch.searchsorted(keys, wanted)
         counts = (torch.searchsorted(keys, wanted, right=True) - start) * (wanted == wanted)
-    return Matches(order, start, counts, int(counts.max()), int(counts.sum()))
+    total = int(counts.sum())
+    figures = Figures(int(counts.max()), total, total / counts.numel(), is_sorted and len(order) == size)
+    return Matches(order, start, counts, figures)
+
+
+def shortcut(n: int, applies: bool, quick: Tensor, general: Tensor) -> Tensor:
+    """A term in two forms. Where a flag says that they are equal, a kernel computes only the quick one."""
+    return general
+
+
+def is_inside(figures: Figures, column: int, limit: int) -> bool:
+    """Whether a column of the edge list holds nothing but indices below `limit`."""
+    return bool(figures.ranges) and figures.ranges[column][0] >= 0 and figures.ranges[column][1] < limit
 
 
 def pairs(matches: Matches) -> Tensor:
     """A row with the place of each wanted value, and a row with the case that matches it."""
-    places = torch.repeat_interleave(matches.counts, output_size=matches.total)
-    before = matches.counts.cumsum(0) - matches.counts
-    steps = torch.arange(matches.total, device=places.device) + (matches.start - before)[places]
-    return torch.stack([places, matches.order[steps]])
+    owners, steps = entries_of_lists(matches.counts)
+    return torch.stack([owners, matches.order[matches.start[owners] + steps]])
+
+
+def entries_of_lists(lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """For lists that lie end to end: the list that each entry belongs to, and its position in that."""
+    owners = torch.repeat_interleave(lengths)
+    return owners, torch.arange(len(owners), device=owners.device) - (lengths.cumsum(0) - lengths)[owners]

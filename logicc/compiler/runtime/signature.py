@@ -43,6 +43,7 @@ class Mode(NamedTuple):
     # Where regions may be operators in a compiled graph: the slots of what is neither a tensor nor a number.
     objects: tuple[int, ...] | None = None
     validates: bool = True  # False makes a bad value give NaN, and no error
+    is_transformed: bool = False  # by torch.func, which lets a value be read unless vmap walks it
 
     @property
     def reads_freely(self) -> bool:
@@ -76,6 +77,8 @@ class Inputs:
         if self.compiling and limits.kernels and is_for_this_process():
             objects = [slot for slot, value in enumerate(self.values) if not isinstance(value, Tensor | int | float)]
             return (self.device, self.dtype, True, tuple(objects)), join, *parts
+        if self.traced and not self.compiling and is_transformed():
+            return Mode(self.device, self.dtype, True, is_transformed=True), join, *parts
         return (self.device, self.dtype, self.traced), join, *parts
 
     def follow(self) -> None:

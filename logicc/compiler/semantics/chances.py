@@ -7,10 +7,13 @@ from dataclasses import replace
 from functools import cache, partial
 
 from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.normal_forms import Literal, Quant
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Value
-from logicc.compiler.ir.nodes import Fold, Foreign, Part, Piece, Table
+from logicc.compiler.ir.nodes import Fold, Foreign, Op, Part, Piece, Table
 from logicc.compiler.runtime.counts import chance_by_halves
+from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.compiler.semantics import scaled
 from logicc.compiler.semantics.cases import Walk, unravelled
 from logicc.compiler.semantics.scaled import Scaled
@@ -57,11 +60,39 @@ def of_cases(count: Chance, cases: Walk, holds: Scaled, fails: Scaled) -> Scaled
     fails = scaled.chosen(cases.guard, fails, scaled.known(True, is_wide))
     may_vanish = not is_wide or holds.may_vanish or fails.may_vanish
     fields = [field for side in (holds, fails) for field in scaled.fields_of(scaled.widened(side))]
-    whole = Foreign(_by_halves(count), tuple(fields), cases.over, None, False)
+    whole = Foreign(_by_halves(count), tuple(fields), cases.over, cases.guard, False)
     at_once = Scaled(Part(whole, 0), b.detach(Part(whole, 1)), 1, may_vanish)
     if not may_vanish:  # a 0 must then show in the exponent
         at_once = scaled.chosen(b.equal(at_once.mantissa, 0), scaled.known(False, True), at_once)
     return scaled.stepwise(_recurrence(count, cases, holds, fails), scaled.in_form(at_once, is_wide))
+
+
+def is_one_of_logits(node: Node) -> bool:
+    """Whether it is `exactly 1` over the cases of a sigmoid, whose logits are the logarithms of the odds."""
+    if not (isinstance(node, Quant) and node.operator.meaning == Chance(1, exactly=True, negated=False)):
+        return False
+    return isinstance(node.body, Literal) and node.body.atom.reading == "sigmoid"
+
+
+def log_of_exactly_one(cases: Walk, log_odds: Node) -> Node:
+    """Π(1 - p) · Σ p / (1 - p), which needs no recurrence. The likeliest cases stand apart, or they would cancel."""
+
+    def total(fold: Fold, body: Node) -> Node:
+        return b.reduce(fold, cases.over, cases.guard, body)
+
+    odds = b.select(cases.mask, b.not_above(b.not_below(log_odds, LOG_ZERO), -LOG_ZERO), 0.0)
+    top = b.detach(b.not_below(total(Fold.MAX, b.detach(odds)), LOG_ZERO))
+    is_top, fails = b.at_most(top, odds), b.apply(Op.LOG_SIGMOID, b.neg(odds))
+    others_fail = total(Fold.SUM, b.sub(fails, b.select(is_top, b.detach(fails), 0.0)))
+    shares = total(Fold.SUM, b.apply(Op.EXP, b.select(b.less(top, odds), 0.0, b.sub(odds, top))))
+    sums = [others_fail, shares, total(Fold.SUM, b.select(is_top, 1.0, 0.0)), top]
+    if axes := t.in_order(others_fail.axes):  # in a loop of their own, short sums leave the rest to full vectors
+        sums = [b.load(b.table(axes, sums, 2), axes, field) for field in range(len(sums))]
+    others_fail, shares, ties, top = sums[0], sums[1], b.detach(sums[2]), b.detach(sums[3])
+    ties_fail = b.mul(b.sub(ties, 1.0), b.apply(Op.LOG_SIGMOID, b.neg(top)))
+    one_holds = b.add(b.apply(Op.LOG_SIGMOID, top), b.apply(Op.LOG, b.not_below(shares, 0.5)))
+    log = b.add(b.add(others_fail, ties_fail), one_holds)
+    return b.sub(log, b.detach(b.not_below(log, 0.0)))  # rounding may take it past a truth of 1
 
 
 def _recurrence(count: Chance, cases: Walk, holds: Scaled, fails: Scaled) -> Scaled:

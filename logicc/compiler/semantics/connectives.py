@@ -126,6 +126,8 @@ class Connectives:
         if isinstance(meaning, LeastLosses | AllLossesBut) or meaning is Basic.PRODUCT and is_sampled:
             return scaled.exp(views.log(node, mask), is_wide)
         match meaning:
+            case Chance() if chances.is_one_of_logits(node):
+                return scaled.exp(views.log(node, mask), is_wide)
             case Basic.PRODUCT if isinstance(node, Quant) and is_wide and views.has_log(node):
                 return scaled.exp(views.log(node, mask))
             case Basic.EITHER if is_sampled:
@@ -202,6 +204,9 @@ class Connectives:
                 cases = self.as_one(node, mask)
                 best = ranked.chosen(cases, *self.ranking(cases, 1, True))
                 return b.not_below(scans.reduced(Fold.MAX, best, views.log), LOG_ZERO)
+            case Chance() if chances.is_one_of_logits(node):
+                cases = self.as_one(node, mask)
+                return chances.log_of_exactly_one(cases, b.real(self.key(cases.body, True, cases.mask)))
             case Unit(alpha=alpha) if alpha is not None:
                 return self.unit(node, meaning, LOG, mask).mantissa
             case LeastLosses(1) if isinstance(node, Gate) and len(node.operands) <= _WRITTEN_OUT:
@@ -234,6 +239,9 @@ class Connectives:
         axes = t.in_order(log.axes)  # in a loop of its own, the short sums leave the work after them to full vectors
         log = b.load(b.table(axes, [log], 1), axes) if axes else log
         is_tiny = b.less(-1e-20, log)
+        for guard in node.guards:  # an empty list is common, and its 0 is exact
+            if isinstance(guard, Matching) and guard.right.axes.isdisjoint(node.over):
+                is_tiny = b.both(is_tiny, b.less(0, self.views.atoms.terms.single(guard.right, None)))
         usual = scaled.one_minus_exp(b.select(is_tiny, -1.0, log))
         return scaled.chosen(is_tiny, self.folded(Fold.SUM, [cases], True), usual, Op.RARELY)
 

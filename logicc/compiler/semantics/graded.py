@@ -31,7 +31,7 @@ from logicc.compiler.ir.build import Guard
 from logicc.compiler.ir.nodes import Fold, Foreign, Op, Piece, Stepwise, Table
 from logicc.compiler.runtime import gradients
 from logicc.compiler.runtime.logarithms import LOG_ZERO
-from logicc.compiler.semantics import kinks, scaled
+from logicc.compiler.semantics import chances, kinks, scaled
 from logicc.compiler.semantics.atoms import LOG, PLAIN, WIDE
 from logicc.compiler.semantics.classical import COMPARE, Classical
 from logicc.compiler.semantics.connectives import Connectives, is_crisp
@@ -236,6 +236,8 @@ class Graded(Negation):
         """Whether its logarithm comes naturally, and loses nothing: no probability in it can be exactly 0."""
         if isinstance(node, Literal):
             return node.atom.reading in (*LOGITS, "crisp")
+        if chances.is_one_of_logits(node):
+            return True
         if isinstance(node, Gate | Quant):
             meaning = node.operator.meaning
             if isinstance(meaning, Unit | LeastLosses | AllLossesBut):

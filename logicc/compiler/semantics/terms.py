@@ -13,7 +13,7 @@ from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
 from logicc.compiler.ir.nodes import VALUES, Axes, Check, Fold, Op, Region
-from logicc.compiler.runtime import algebra, components, lookup
+from logicc.compiler.runtime import algebra, components, joins, lookup
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.semantics.rolling import Column
 
@@ -189,6 +189,8 @@ class Terms:
         if isinstance(term, t.Clamped):
             last = b.sub(term.operands[1], 1)
             return b.apply(Op.MAX, b.apply(Op.MIN, self.single(first, mask), last), 0)
+        if term.function is joins.shortcut:
+            return b.select(first, self.single(term.operands[1], mask), self.single(term.operands[2], mask))
         if term.function is lookup.lenient_index:
             return b.apply(Op.INT, self.single(first, mask, site))
         if term.function is algebra.common_value:

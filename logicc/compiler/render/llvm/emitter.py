@@ -232,7 +232,8 @@ class Emitter(ABC):
             with w.only_if(w.any_lane(kept), state, _is_rare(nest)):
                 if holds.spread is Spread.VECTOR:
                     self.body(nest, replace(scope, active=w.both(holds, scope.active)), kept, state)
-                else:
+                else:  # the body's own tests of this guard then fold away
+                    self.values.update(dict.fromkeys(b.conjuncts(nest.guard), w.constant(True, BOOL)))
                     self.body(nest, scope, scope.live if nest.in_lanes else None, state)
 
     def while_unknown(self, nest: Nest, outer: Scope, state: list[Value]) -> Callable[[], Value] | None:
