@@ -167,6 +167,8 @@ def _compile(
         raise LogicError(f"{name} is both a grounded variable and an entry of `predicates`. Rename one.")
     models.update(abstraction.models)
     reader = Reader([rule.formula for rule in rules], models)
+    if scores:  # they may read any column
+        reader.few_strings = {}
     stored, fixed = split_data({**data, **abstraction.data}, reader, numbers_are_fixed=True)
     constants = frozenset([*stored, *fixed])
     rules = rules or [Rule("rule_1", true)]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import datetime
 import decimal
 import numbers
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,6 +15,11 @@ from logicc.errors import LogicError
 from logicc.logic.tree import normal_name
 
 _MICROSECONDS_A_DAY = 86_400_000_000
+CODE = torch.int32  # of a string
+# Their libraries are not imported, so their types cannot be named.
+Array: TypeAlias = Any
+Series: TypeAlias = Any
+Frame: TypeAlias = Any
 
 
 class Texts:
@@ -51,7 +56,7 @@ def is_column(value: object) -> bool:
     return is_array and len(getattr(value, "shape", ())) > 0
 
 
-def read_column(name: str, source: Any) -> Column:
+def read_column(name: str, source: Series) -> Column:
     library = library_of(source)
     if library == "pandas":
         return _from_pandas(name, source)
@@ -62,14 +67,14 @@ def read_column(name: str, source: Any) -> Column:
     return _from_array(name, source.data, source.mask) if hasattr(source, "mask") else _from_array(name, source, None)
 
 
-def _from_pandas(name: str, series: Any) -> Column:
-    array = getattr(series, "array", series)
+def _from_pandas(name: str, series: Series) -> Column:
+    array: Array = getattr(series, "array", series)
     if hasattr(array, "categories") and array.categories.inferred_type == "string":
         return _coded(array.codes, Texts(array.categories, declared=True))
     kind = series.dtype.kind
     if kind in "OU":
         try:
-            codes, distinct = series.factorize()
+            codes, distinct = (array if type(series.dtype).__name__ == "StringDtype" else series).factorize()
         except (TypeError, NotImplementedError):  # its cells hold lists or arrays
             return _from_objects(name, series.tolist())
         distinct = distinct.tolist()
@@ -85,7 +90,7 @@ def _from_pandas(name: str, series: Any) -> Column:
     return _from_array(name, values, array.isna() | (values != values))
 
 
-def _from_polars(name: str, series: Any) -> Column:
+def _from_polars(name: str, series: Series) -> Column:
     kind = type(series.dtype).__name__
     if kind in ("String", "Categorical", "Enum"):
         text = series.cast(str)
@@ -101,7 +106,7 @@ def _from_polars(name: str, series: Any) -> Column:
     return _from_array(name, values, missing | (values != values))
 
 
-def _from_array(name: str, array: Any, missing: Any) -> Column:
+def _from_array(name: str, array: Array, missing: Array | None) -> Column:
     import numpy  # it is there, since the array is
 
     kind = array.dtype.kind
@@ -121,10 +126,30 @@ def _from_array(name: str, array: Any, missing: Any) -> Column:
     return Column(torch.from_numpy(numpy.require(array, array.dtype.newbyteorder("="), ["C", "W"])), present)
 
 
-def _coded(codes: Any, texts: Texts) -> Column:
-    codes = torch.tensor(codes, dtype=torch.long)
-    present = codes >= 0
-    return Column(codes.clamp(min=0), None if present.all() else present, texts)
+def _coded(codes: Array | list[int], texts: Texts) -> Column:
+    """A negative code is a missing value."""
+    own = torch.tensor(codes, dtype=CODE) if isinstance(codes, list) else torch.from_numpy(codes.astype("int32"))
+    return Column(own, None, texts) if not len(own) or own.min() >= 0 else Column(own.clamp(min=0), own >= 0, texts)
+
+
+def compared_text(series: Series, codes: Mapping[str, int]) -> Column | None:
+    """Plain text as the codes of a few strings, and -1 for any other. None if the column is of another kind.
+
+    A comparison or two take less time than finding all the distinct strings.
+    """
+    library, kind = library_of(series), type(getattr(series, "dtype", None)).__name__
+    if (library, kind) == ("pandas", "StringDtype"):
+        text = series.array
+        missing, tests = text.isna(), [text == string for string in codes]
+        tests = [test if library_of(test) == "numpy" else test.to_numpy(bool, na_value=False) for test in tests]
+    elif (library, kind) == ("polars", "String"):
+        missing, tests = series.is_null().to_numpy(), [series.eq_missing(string).to_numpy() for string in codes]
+    else:
+        return None
+    values: Array = -1
+    for test, code in zip(tests, codes.values()):
+        values = test.astype("int32") * (code + 1) + values
+    return Column(torch.from_numpy(values), torch.from_numpy(~missing) if missing.any() else None, Texts([]))
 
 
 def _is_missing(value: object) -> bool:
@@ -141,7 +166,7 @@ def _kind_of(value: object) -> str:
     return "a list" if isinstance(value, list | tuple) or hasattr(value, "shape") else f"a {type(value).__name__}"
 
 
-def _from_objects(name: str, values: list[Any]) -> Column:
+def _from_objects(name: str, values: Sequence[object]) -> Column:
     rows = [row for row, value in enumerate(values) if not _is_missing(value)]
     kinds = {_kind_of(values[row]): row for row in reversed(rows)}
     if len(kinds) > 1 or not kinds.keys() <= {"text", "a number", "a date", "a list"}:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
+from torch import Tensor
 
-from logicc.data.columns import Column, is_frame, library_of, read_column
+from logicc.data.columns import Column, Frame, Series, is_frame, library_of, read_column
 from logicc.errors import LogicError, suggestion
 from logicc.logic.tree import normal_name
 
@@ -19,14 +19,15 @@ def has_columns(value: object) -> bool:
     return is_frame(value) or hasattr(value, "keys") and library_of(value) != "pandas"
 
 
-def column_keys(frame: Any) -> dict[str, Any]:
+def column_keys(frame: Frame) -> dict[str, str]:
     """The key of each column by its name. Spaces around a heading are no part of the name."""
-    keys = list(frame.columns if is_frame(frame) else frame.keys())
+    keys = frame.columns if is_frame(frame) else frame.keys()
+    keys = keys.tolist() if hasattr(keys, "tolist") else list(keys)
     found = {normal_name(key).strip("\ufeff \t\xa0"): key for key in keys if isinstance(key, str)}
     return found | {key: key for key in keys if isinstance(key, str)}
 
 
-def column_at(frame: Any, key: Any) -> Any:
+def column_at(frame: Frame, key: Hashable) -> Series:
     column = frame[key]
     if is_frame(frame) and is_frame(column):
         raise LogicError(f"The frame has {len(column.columns)} columns named {key}. Rename or drop all but one.")
@@ -37,12 +38,12 @@ def no_such_column(name: str, keys: Iterable[str]) -> str:
     return f"There is no column {name}. {suggestion(name, keys)}"
 
 
-def as_table(name: str, frame: Any, wanted: Sequence[Any] | None = None) -> Column:
+def as_table(name: str, frame: Frame, wanted: Sequence[str] | None = None) -> Column:
     """The `wanted` columns, or all, side by side. A row is missing if any of its values is."""
     keys = column_keys(frame)
-    for column in wanted or ():
-        if column not in keys:
-            raise LogicError(f"{no_such_column(column, keys)} A frame needs a column for each class.")
+    for heading in wanted or ():
+        if heading not in keys:
+            raise LogicError(f"{no_such_column(heading, keys)} A frame needs a column for each class.")
     chosen = [keys[column] for column in wanted] if wanted else list(frame.columns)
     columns = [read_column(str(key), column_at(frame, key)) for key in chosen]
     for key, column in zip(chosen, columns):
@@ -55,7 +56,7 @@ def as_table(name: str, frame: Any, wanted: Sequence[Any] | None = None) -> Colu
     return Column(torch.stack([column.values for column in columns], 1), present, in_frame=True)
 
 
-def as_rows(frame: Any) -> Any:
+def as_rows(frame: Frame) -> Tensor | tuple[Tensor, ...] | list[tuple[object, ...]]:
     """A domain of tuples: tensors of numbers, or a list if there is text. A row with a gap is left out."""
     columns = [read_column(str(key), column_at(frame, key)) for key in frame.columns]
     kept = torch.ones(len(frame), dtype=torch.bool)

@@ -9,7 +9,18 @@ import torch
 from torch import Tensor
 
 from logicc.data import frames
-from logicc.data.columns import Column, Texts, is_column, is_frame, library_of, padded, read_column
+from logicc.data.columns import (
+    CODE,
+    Column,
+    Frame,
+    Texts,
+    compared_text,
+    is_column,
+    is_frame,
+    library_of,
+    padded,
+    read_column,
+)
 from logicc.data.vocabulary import class_numbers, refuse_mistyped
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
@@ -18,6 +29,7 @@ from logicc.logic.tree import Expr
 from logicc.logic.uses import Uses
 
 _NO_CHANCE = -1e9  # as a logit, for the classes that a row does not have
+_FEW_STRINGS = 2
 
 
 class Reader:
@@ -32,6 +44,12 @@ class Reader:
         self.strings = tuple(dict.fromkeys([*self.uses.strings, *labels]))
         self.had_gaps: set[str] = set()  # such a column always gets a mask, so that the plan stays the same
         self.unseen = {name: set(strings) for name, strings in self.uses.compared.items()}
+        # The columns that are only compared with a string or two. Once they have held those, no other matters.
+        self.few_strings = {
+            name: {string: self.strings.index(string) for string in strings}
+            for name, strings in self.uses.compared.items()
+            if 0 < len(strings) <= _FEW_STRINGS and name not in self.uses.valued and all(map(str.isascii, strings))
+        }
 
     def read(self, name: str, value: Any, in_frame: bool = False) -> Any:
         """A tensor or a `Column` for what is data, a list for a listed domain, and anything else as it is."""
@@ -47,7 +65,8 @@ class Reader:
             classes = self.classes.get(name, ())
             column = frames.as_table(name, value, classes if frames.column_keys(value).keys() & set(classes) else None)
         elif is_column(value) or in_frame and isinstance(value, list | tuple):
-            column = read_column(name, value)._replace(in_frame=in_frame)
+            codes = None if self.unseen.get(name) else self.few_strings.get(name)
+            column = (codes and compared_text(value, codes) or read_column(name, value))._replace(in_frame=in_frame)
         elif type(value) is list and value and self.is_read_by_row(name):
             if isinstance(value[0], Tensor) or is_column(value[0]):
                 return self.ragged(name, value)
@@ -58,7 +77,7 @@ class Reader:
             return value
         return self.checked(name, column)
 
-    def columns(self, frame: Any, names: Iterable[str]) -> dict[str, Any]:
+    def columns(self, frame: Frame, names: Iterable[str]) -> dict[str, Any]:
         """A column that happens to have the name of an index, such as t, does not bind it."""
         keys, indices = frames.column_keys(frame), self.uses.variables - self.uses.inputs
         found = [name for name in names if name in keys and (name not in indices or not is_frame(frame))]
@@ -76,7 +95,7 @@ class Reader:
 
     def checked(self, name: str, column: Column) -> Column:
         if not column.texts and self.uses.compared.get(name) and _is_blank(column):
-            column = column._replace(values=column.values.long(), texts=Texts([]))
+            column = column._replace(values=column.values.to(CODE), texts=Texts([]))
         if column.texts and name in self.softmaxes and name in self.classes:
             column = class_numbers(name, column, self.classes[name])
         elif column.texts and self.unseen.get(name):

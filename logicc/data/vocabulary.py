@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from logicc.data.columns import Column, Texts
+from logicc.data.columns import CODE, Column, Texts
 from logicc.errors import LogicError, suggestion
 
 _SHORTEST_TYPO = 4  # among shorter words, one letter more or less is likelier to be another word
@@ -27,8 +27,9 @@ class Vocabulary:
         assert column.texts is not None
         codes = self.add(column.texts.strings)
         if codes == list(range(len(codes))):
-            return column.values.long()
-        return torch.tensor(codes, device=column.values.device).take(column.values.long())
+            return column.values
+        numbers = torch.tensor(codes, dtype=CODE, device=column.values.device)
+        return numbers.index_select(0, column.values.flatten()).view(column.values.shape)
 
     def string(self, code: int) -> str:
         return list(self.codes)[code]

@@ -35,6 +35,7 @@ class Uses:
     variables: set[str] = field(default_factory=set)  # quantified with no domain
     indexed: set[str] = field(default_factory=set)
     compared: dict[str, set[str]] = field(default_factory=dict)  # the strings that each is compared with
+    valued: set[str] = field(default_factory=set)  # used in any way but a comparison with a quoted string
     strings: dict[str, None] = field(default_factory=dict)
     _listed: dict[str, tuple[object, ...]] = field(default_factory=dict)  # the values of the rule's variables so far
 
@@ -44,7 +45,8 @@ class Uses:
         uses = Uses()
         for formula in formulas:
             uses._listed.clear()
-            uses.by_row.update([formula.label] * (formula.kind == "name"))
+            uses.by_row.update(_names([formula]))
+            uses.valued.update(_names([formula]))
             for node in formula.walk():
                 if node.kind != "name":
                     uses._note(node, inputs)
@@ -52,6 +54,8 @@ class Uses:
 
     def _note(self, node: Expr, inputs: Mapping[str, int]) -> None:
         parts = node.children
+        if not (node.kind == "compare" and any(part.kind == "literal" for part in parts)):
+            self.valued.update(_names(parts))
         if node.kind in ("literal", "values"):
             self.strings.update(dict.fromkeys(strings_in(node.label[0])))
         elif isinstance(node, Binder):

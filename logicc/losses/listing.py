@@ -19,7 +19,7 @@ from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.compiler.semantics.meanings import Meanings
 from logicc.compiler.semantics.rolling import Rolled
-from logicc.losses.cases_report import Key, described
+from logicc.losses.cases_report import Layout, described, walked
 
 _OWN_COLUMNS = ("rule", "row", "truth")
 
@@ -33,14 +33,18 @@ class Found(NamedTuple):
     terms: tuple[Tensor, ...]  # the row, and the variables
 
 
+class Listing(NamedTuple):
+    has_rows: tuple[bool, ...]  # for each rule, as are the layouts
+    layouts: tuple[Layout, ...]
+    groups: tuple[Found, ...]
+
+
 def _found(rules: tuple[int, ...], cases: Tensor, logs: Tensor, *terms: Tensor) -> Found:
     return Found(rules, cases[0].cpu(), logs.detach().cpu(), tuple([term.detach().cpu() for term in terms]))
 
 
 def _of_one_shape(meanings: Meanings, loop: Rolled) -> Node:
-    rule: Any = loop.formula
-    cases = meanings.walker.quantified(rule.over, rule.guards, rule.case, None, rule.site)
-    case: Any = cases.body
+    cases, case = walked(meanings, loop)
     axes, guard = (loop.axis, *cases.over), cases.guard or t.const(True)
     fails = b.both(guard, b.invert(meanings.holds(case.formula, cases.mask)))
     positions: dict[Node, Node] = {axis: axis for axis in axes}
@@ -57,46 +61,63 @@ def _of_one_shape(meanings: Meanings, loop: Rolled) -> Node:
 
 
 def violated_cases(goal: Goal, meanings: Meanings) -> Node:
-    """For each rule, whether it has rows and the keys of its terms; and a `Found` for each shape."""
-    rules, keys = zip(*[described(goal, meanings, rule) for rule in goal.rules])
+    """The node that gives the `Listing`."""
+    rules, layouts = zip(*[described(goal, meanings, rule) for rule in goal.rules])
     rules = tuple([rule.changed(case=rule.case.changed(premise=t.const(True), values=())) for rule in rules])
     loops = meanings.walker.rolling.rolled(rules, always=True)[0]
     found = t.whole(kernels.together, *[_of_one_shape(meanings, loop) for loop in loops])
-    return t.whole(kernels.together, tuple([rule.batch is not None for rule in goal.rules]), keys, found)
+    return t.whole(Listing, tuple([rule.batch is not None for rule in goal.rules]), layouts, found)
 
 
-def as_columns(
-    names: Sequence[str],
-    has_rows: Sequence[bool],
-    keys: Sequence[Sequence[Key]],
-    groups: Sequence[Found],
-    strings: list[str],
-) -> dict[str, list[Any]]:
+class _Cells(NamedTuple):
+    """One rule's part of a column."""
+
+    values: Tensor
+    labels: Sequence[object] | None = None
+
+
+def _column(parts: Sequence[_Cells | None], sizes: Sequence[int], order: Tensor) -> list[Any]:
+    """A rule that has no part gives None."""
+    numbers = [part.values for part in parts if part and not part.labels]
+    if len(numbers) == len(parts) and len({values.dtype for values in numbers}) == 1:
+        return torch.cat(numbers).index_select(0, order).tolist()
+    cells: list[object] = []
+    for part, size in zip(parts, sizes):
+        if part and part.labels:
+            cells += [part.labels[int(value)] for value in part.values.tolist()]
+        else:
+            cells += part.values.tolist() if part else [None] * size
+    return [cells[place] for place in order.tolist()]
+
+
+def as_columns(names: Sequence[str], listing: Listing, strings: list[str]) -> dict[str, list[Any]]:
     """Worst first. Equally bad cases go by rule, and then by row."""
-    parts: dict[int, tuple[Tensor, ...]] = {}
-    for group in groups:
-        sizes = torch.bincount(group.members, minlength=len(group.rules)).tolist()
-        parts.update(zip(group.rules, zip(*[column.split(sizes) for column in (group.logs, *group.terms)])))
-    variables = [key[1] for own in keys for key in own if key[0] == "variable"]
-    columns: dict[str, list[Any]] = {_heading(name): [] for name in variables}
-    rules, rows = list[str](), list[Any]()
-    for position, name in enumerate(names):
-        logs, own_rows, *terms = parts[position]
-        rules += [name] * len(logs)
-        rows += own_rows.tolist() if has_rows[position] else [None] * len(logs)
-        for (_, variable, labels), term in zip(keys[position][1:], terms):
-            labels, values = strings if labels == TEXT else labels, term.tolist()
-            columns[_heading(variable)] += [labels[int(value)] for value in values] if labels else values
-        for column in columns.values():
-            column += [None] * (len(rules) - len(column))
-    logs = torch.cat([parts[position][0].double() for position in range(len(names))])
-    order = logs.nan_to_num(LOG_ZERO).clamp(min=LOG_ZERO / 2).sort(stable=True).indices
-    places = order.tolist()
-    ordered = {
-        heading: [column[place] for place in places]
-        for heading, column in {"rule": rules, "row": rows, **columns}.items()
-    }
-    return {"rule": ordered.pop("rule"), "row": ordered.pop("row"), "truth": logs[order].exp().tolist(), **ordered}
+    by_rule: dict[int, Sequence[Tensor]] = {}
+    for group in listing.groups:
+        own = group.logs, *group.terms
+        if len(group.rules) == 1:
+            by_rule[group.rules[0]] = own
+        else:
+            sizes = torch.bincount(group.members, minlength=len(group.rules)).tolist()
+            by_rule.update(zip(group.rules, zip(*[column.split(sizes) for column in own])))
+    logs: list[Tensor] = []
+    parts: dict[str, list[_Cells | None]] = {"row": [None] * len(names)}
+    for position, layout in enumerate(listing.layouts):
+        own_logs, rows, *terms = by_rule[position]
+        logs.append(own_logs)
+        parts["row"][position] = _Cells(rows) if listing.has_rows[position] else None
+        for (name, labels), term in zip(layout.variables, terms):
+            if _heading(name) not in parts:
+                parts[_heading(name)] = [None] * len(names)
+            parts[_heading(name)][position] = _Cells(term, strings if labels == TEXT else labels)
+    sizes, joined = [len(own) for own in logs], torch.cat(logs)
+    order = joined.nan_to_num(LOG_ZERO).clamp_(min=LOG_ZERO / 2).argsort(stable=True)
+    rules = [names[0]] * len(order)
+    if len(names) > 1:
+        rules = [names[i] for i in torch.repeat_interleave(torch.tensor(sizes, device="cpu"))[order].tolist()]
+    columns = {heading: _column(own, sizes, order) for heading, own in parts.items()}
+    truths = joined.index_select(0, order).double().exp().tolist()
+    return {"rule": rules, "row": columns.pop("row"), "truth": truths, **columns}
 
 
 def _heading(variable: str) -> str:

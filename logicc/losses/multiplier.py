@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from logicc.compiler.runtime.collectives import is_distributed
+from logicc.compiler.runtime.execution import can_peek
 from logicc.errors import LogicError
 from logicc.losses.weights import check_weight
 from logicc.torch_internals import is_transformed
@@ -24,57 +26,72 @@ _LARGEST_ERROR = 10.0
 _RECOVERY = 0.01  # how fast the gain comes back while the error stays large
 _FAR = 0.4  # a relative error
 _PATIENCE = 30_000  # steps
+_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 _FRESH = 10  # the most steps that count while the weight rests at 0
 
 
+_Number = Any  # a float or a tensor with no dimensions, which share their operators
+
+
+class _Arithmetic(NamedTuple):
+    """On a CPU the controller computes with floats, since its 70 operations would take torch 0.2 ms.
+
+    Elsewhere it computes with tensors, so that it waits for no device and can be compiled.
+    """
+
+    where: Callable[[_Number, _Number, _Number], _Number]
+    at_least: Callable[[_Number, _Number], _Number]
+    at_most: Callable[[_Number, _Number], _Number]
+    softplus: Callable[[_Number], _Number]
+
+
+_ON_FLOATS = _Arithmetic(
+    lambda test, a, b: a if test else b, max, min, lambda x: max(x, 0) + math.log1p(math.exp(-abs(x)))
+)
+_ON_TENSORS = _Arithmetic(torch.where, torch.clamp_min, torch.clamp_max, nn.functional.softplus)
+
+
 class _Control(NamedTuple):
-    integral: Tensor
-    withheld: Tensor  # from the integral
-    error: Tensor
-    unrest: Tensor  # how far the proportional part has moved of late
-    recent: Tensor  # a running mean of what is measured
-    earlier: Tensor  # a running mean of that
-    peak: Tensor
-    fastest: Tensor  # fall of late, beside which a much slower one is a standstill
-    steps: Tensor
+    integral: _Number
+    withheld: _Number  # from the integral
+    error: _Number
+    unrest: _Number  # how far the proportional part has moved of late
+    recent: _Number  # a running mean of what is measured
+    earlier: _Number  # a running mean of that
+    peak: _Number
+    fastest: _Number  # fall of late, beside which a much slower one is a standstill
+    steps: _Number
 
 
-def _step(old: _Control, measured: Tensor, target: float) -> tuple[_Control, Tensor]:
-    """The next state and level. Nothing is known of the optimiser's pace, so the gains adapt to it."""
+def _step(old: _Control, measured: _Number, target: float, arithmetic: _Arithmetic) -> tuple[_Control, _Number]:
+    """The next state, and the weight over the first. Nothing is known of the optimiser's pace, so the gains adapt."""
+    where, at_least, at_most, softplus = arithmetic
     steps = old.steps + 1
-    share = torch.maximum(1 / steps, 1 / (5 + steps / 500))
-    recent = torch.lerp(old.recent, measured, share)
-    earlier = torch.lerp(old.earlier, recent, share)
-    peak = torch.maximum(old.peak, recent)
+    share = at_least(1 / steps, 1 / (5 + steps / 500))
+    recent = old.recent + share * (measured - old.recent)
+    earlier = old.earlier + share * (recent - old.earlier)
+    peak = at_least(old.peak, recent)
     unit = target or peak + 1e-30
     # This step's value is kept out of the factors on its own error, or noise would shift the mean.
-    error = ((measured - target) / (torch.where(old.steps > 0, old.recent, measured) + unit)).clamp(max=_LARGEST_ERROR)
+    error = at_most((measured - target) / (abs(where(old.steps > 0, old.recent, measured)) + unit), _LARGEST_ERROR)
     # Swings and noise lower the gain. The integral slows with time, until any optimiser keeps up with it.
     gain = _GAIN / (1 + old.unrest)
-    lasting = ((earlier - target) / (earlier + unit)) ** 2
-    unrest = old.unrest * (1 - _RECOVERY * lasting) + gain * (error - old.error).abs().clamp(max=2)
+    lasting = ((earlier - target) / (abs(earlier) + unit)) ** 2
+    unrest = old.unrest * (1 - _RECOVERY * lasting) + gain * at_most(abs(error - old.error), 2)
     rise = gain**0.7 * error / (6 + 0.04 * steps)
     # Far above the target, a rise waits while the loss is falling anyway: a slow optimiser would overshoot.
     gap = old.recent - target
     is_far = gap > _FAR * (old.recent + target)
     fall = old.earlier - old.recent
     is_falling = (fall * (_PATIENCE + 2 * steps) > gap) & (fall > 0.1 * old.fastest)
-    withheld = (old.withheld + rise).clamp(-1, 1) * is_far
-    released = 0.3 * withheld * ~is_falling
-    integral = old.integral + torch.where(is_far, released, rise)
-    steps = torch.where(integral > _LOWEST_LEVEL, steps, steps.clamp(max=_FRESH))
-    integral = integral.clamp(min=_LOWEST_LEVEL)
-    return _Control(
-        integral,
-        withheld - released,
-        error,
-        unrest,
-        recent,
-        earlier,
-        peak,
-        torch.maximum(0.999 * old.fastest, fall),
-        steps,
-    ), integral + gain * error
+    withheld = at_most(at_least(old.withheld + rise, -1), 1) * is_far
+    released = where(is_falling, 0.0, 0.3 * withheld)
+    integral = old.integral + where(is_far, released, rise)
+    steps = where(integral > _LOWEST_LEVEL, steps, at_most(steps, _FRESH))
+    integral = at_least(integral, _LOWEST_LEVEL)
+    fastest = at_least(0.999 * old.fastest, fall)
+    new = _Control(integral, withheld - released, error, unrest, recent, earlier, peak, fastest, steps)
+    return new, at_least(softplus(integral + gain * error) - _AT_LOWEST, 0) ** 2
 
 
 class Multiplier(nn.Module):
@@ -120,20 +137,27 @@ class Multiplier(nn.Module):
         """
         self._move(self._pooled(total, count))
 
-    def _pooled(self, total: Tensor | float, count: Tensor | float) -> Tensor:
+    def _pooled(self, total: Tensor | float, count: Tensor | float) -> Tensor | float:
         """What is measured, over all ranks."""
-        parts = [torch.as_tensor(part).detach().to(self.weight).reshape(()) for part in (total, count)]
-        pair = torch.stack(parts)
+        if can_peek(self.weight) and not is_distributed():
+            total, count = (part.item() if isinstance(part, Tensor) else part for part in (total, count))
+            return total / count if count else math.nan
+        pair = torch.stack([torch.as_tensor(part).detach().to(self.weight).reshape(()) for part in (total, count)])
         if is_distributed():
             dist.all_reduce(pair)
-        return pair[0] / pair[1]
+        return (pair[0] / pair[1]).item() if can_peek(pair) else pair[0] / pair[1]
 
-    def _move(self, measured: Tensor) -> None:
-        new, level = _step(_Control(*self.control.unbind()), measured, self.rate or self.tolerance)
-        weight = (self.initial or 1) * (nn.functional.softplus(level) - _AT_LOWEST).clamp(min=0) ** 2
-        counts = measured.isfinite()  # an overflow, or a batch with no cases, says nothing
-        self.weight.copy_(torch.where(counts, weight, self.weight))
-        self.control.copy_(torch.where(counts, torch.stack(new), self.control))
+    def _move(self, measured: Tensor | float) -> None:
+        """An overflow, or a batch with no cases, says nothing."""
+        weight, control, target = self.weight, self.control, self.rate or self.tolerance
+        if isinstance(measured, Tensor):
+            new, factor = _step(_Control(*control.unbind()), measured, target, _ON_TENSORS)
+            weight.copy_(torch.where(measured.isfinite(), (self.initial or 1) * factor, weight))
+            control.copy_(torch.where(measured.isfinite(), torch.stack(new), control))
+        elif abs(measured) <= _LARGEST_FLOAT32:
+            new, factor = _step(_Control(*control.tolist()), measured, target, _ON_FLOATS)
+            weight.fill_((self.initial or 1) * factor)
+            control.copy_(torch.frombuffer(array("f", new), dtype=torch.float32))
 
     def follow(self, loss: Tensor, total: Tensor, count: Tensor | float = 1.0) -> None:
         """Update when the gradient reaches `loss`, so that a loss which is only looked at moves nothing."""
@@ -154,7 +178,7 @@ class Multiplier(nn.Module):
 
         return super()._apply(moved, recurse)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """A checkpoint that holds a weight alone starts the controller from that weight."""
         weight = state_dict.get(f"{prefix}weight")
         if weight is not None and f"{prefix}control" not in state_dict:

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import html
-import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from logicc.compiler import planner
 from logicc.compiler.graph.formulas import TEXT
+from logicc.compiler.graph.nodes import Node
+from logicc.compiler.planner import Goal
 from logicc.compiler.runtime.signature import Inputs
+from logicc.compiler.semantics.meanings import Meanings
 from logicc.data.vocabulary import Vocabulary
 from logicc.errors import LogicError, suggestion
 from logicc.grounding.undisturbed import undisturbed
 from logicc.logic.kinds import Binding
 from logicc.losses import cases_report, listing
 from logicc.losses.base import Rules
+from logicc.losses.cases_report import PAST_THE_END, Figures, Findings, Layout
 from logicc.plotting import new_axes
 
 if TYPE_CHECKING:
@@ -28,6 +31,7 @@ _FIGURES = ("violation_rate", "coverage", "conditional_violation_rate", "mean_tr
 _HEADINGS = ("rule", "cases", "violated", "premise holds", "violated then", "mean truth", "worst case")
 _COMPARISON = re.compile(" ([<>]=?|[=!]=) ")
 _VACUOUS = "VACUOUS: the premise never holds"
+Shown = Any  # a number, or a class or listed value as the user gave it
 
 
 @dataclass(frozen=True)
@@ -35,8 +39,8 @@ class WorstCase:
     """`variables` has each variable's value, class name or row in its domain. `atoms` has truths, or classes."""
 
     row: int | None
-    variables: dict[str, Any]
-    atoms: dict[str, Any]
+    variables: dict[str, Shown]
+    atoms: dict[str, Shown]
     truth: float
     violated: bool
 
@@ -95,11 +99,15 @@ class RuleReport:
     def __add__(self, later: RuleReport) -> RuleReport:
         moved = [case if case.row is None else replace(case, row=case.row + self.rows) for case in later.worst]
         worst = sorted([*self.worst, *moved], key=lambda case: (not case.violated, case.truth))
-        sums = [
-            getattr(self, name) + getattr(later, name)
-            for name in ("rows", "cases", "violations", "covered", "total_truth")
-        ]
-        return RuleReport(self.formula, *sums, worst=tuple(worst[: cases_report.WORST]))  # type: ignore[misc]
+        return RuleReport(
+            self.formula,
+            self.rows + later.rows,
+            self.cases + later.cases,
+            self.violations + later.violations,
+            self.covered + later.covered,
+            self.total_truth + later.total_truth,
+            tuple(worst[: cases_report.WORST]),
+        )
 
     def cells(self) -> list[str]:
         note = _VACUOUS if self.vacuous else str(self.worst[0]) if self.violations else ""
@@ -140,7 +148,7 @@ class Report(Mapping[str, RuleReport]):
             raise LogicError("Only reports on the same rules add up.")
         return Report({name: rule + later[name] for name, rule in self.items()})
 
-    def __radd__(self, start: Any) -> Report:
+    def __radd__(self, start: int) -> Report:
         return self if start == 0 else NotImplemented  # for sum()
 
     def to_dict(self, prefix: str = "") -> dict[str, float]:
@@ -193,11 +201,14 @@ class Reporting(Rules):
             >>> report["pets"].violation_rate
             0.5
         """
-        (texts, rows, found), strings = self._look(cases_report.report, positional, bindings)
+        found: Findings
+        found, strings = self._look(cases_report.report, positional, bindings)
         reports = {}
-        for rule, (text, keys), count, (*figures, columns) in zip(self._definition.rules, texts, rows, found):
-            cases = self._cases(count is not None, keys, columns, strings)
-            reports[rule.name] = RuleReport(text, count or 0, *figures, worst=cases)  # type: ignore[misc]
+        for rule, formula, layout, rows, own in zip(self._definition.rules, *found):
+            worst = self._worst(layout, own, rows is not None, strings)
+            reports[rule.name] = RuleReport(
+                formula, rows or 0, own.cases, own.violations, own.covered, own.total_truth, worst
+            )
         return Report(reports)
 
     def violations(self, /, *positional: Binding, **bindings: Binding) -> dict[str, list[Any]]:
@@ -207,37 +218,37 @@ class Reporting(Rules):
             >>> logic_to_loss("adult: age >= 18").violations(age=torch.tensor([30, 12]))
             {'rule': ['adult'], 'row': [1], 'truth': [0.0]}
         """
-        (has_rows, keys, found), strings = self._look(listing.violated_cases, positional, bindings)
-        return listing.as_columns([rule.name for rule in self._definition.rules], has_rows, keys, found, strings)
+        found, strings = self._look(listing.violated_cases, positional, bindings)
+        return listing.as_columns([rule.name for rule in self._definition.rules], found, strings)
 
-    def _look(self, request: Any, positional: Any, bindings: Any) -> tuple[Any, list[str]]:
+    def _look(
+        self,
+        request: Callable[[Goal, Meanings], Node],
+        positional: tuple[Binding, ...],
+        bindings: Mapping[str, Binding],
+    ) -> tuple[Any, list[str]]:
         """A result for which the models run in evaluation mode, and the strings that its numbers for text stand for."""
         inputs = Inputs()
 
-        def run() -> Any:
+        def run() -> object:
             part = self._part(inputs, (request,), positional, bindings)
             return planner.run(self._plans, self, inputs.key(part), inputs)
 
         result = undisturbed(self, run)
         return result, next((list(value.codes) for value in inputs.values if isinstance(value, Vocabulary)), [])
 
-    def _cases(self, has_rows: bool, keys: Any, columns: list[list[Any]], strings: list[str]) -> tuple[WorstCase, ...]:
-        own: dict[str, Any] = {}
-        variables: list[dict[str, Any]] = [{} for _ in columns[0]]
-        atoms: list[dict[str, Any]] = [{} for _ in columns[0]]
-        for key, values in zip(keys, columns):
-            kind, name = key[:2]
-            if kind == "atom":
-                for case, value in zip(atoms, values):
-                    if value != cases_report.PAST_THE_END:
-                        case[name] = value
-            elif kind == "variable" or kind == "class":
-                labels = key[2] if kind == "variable" else self.symbols.models()[key[2]].classes
-                labels = strings if labels == TEXT else labels
-                for case, value in zip(variables if kind == "variable" else atoms, values):
-                    case[name] = labels[int(value)] if labels else int(value) if kind == "class" else value
-            else:
-                own[kind] = values
-        rows, truths, holds = own["row"], own["truth"], own["holds"]
-        places = map(int, rows) if has_rows else [None] * len(rows)
-        return tuple(map(WorstCase, places, variables, atoms, truths, map(operator.not_, holds)))
+    def _worst(self, layout: Layout, figures: Figures, has_rows: bool, strings: list[str]) -> tuple[WorstCase, ...]:
+        cases = []
+        for place, (truth, holds, *values) in enumerate(figures.values):
+            atoms: dict[str, Shown] = dict(zip(layout.atoms, values))
+            if PAST_THE_END in values:
+                atoms = {name: value for name, value in atoms.items() if value != PAST_THE_END}
+            for name, predicate in layout.softmaxes:
+                classes = self.symbols.models()[predicate].classes
+                atoms[name] = classes[int(atoms[name])] if classes else int(atoms[name])
+            variables: dict[str, Shown] = {}
+            for (name, labels), column in zip(layout.variables, figures.variables):
+                known = strings if labels == TEXT else labels
+                variables[name] = known[int(column[place])] if known else column[place]
+            cases.append(WorstCase(int(figures.rows[place]) if has_rows else None, variables, atoms, truth, not holds))
+        return tuple(cases)

@@ -13,6 +13,8 @@ from logicc.compiler.resolve.resolver import Resolved
 from logicc.compiler.results import once
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.semantics.quantities import Sum, Total
+from logicc.logic.quantifiers import ForAll
+from logicc.logic.tree import Expr
 
 
 class RuleCases(NamedTuple):
@@ -21,6 +23,7 @@ class RuleCases(NamedTuple):
     cases: Cases
     body: Node
     shown: tuple[Shown, ...]
+    written: Expr  # the body
 
 
 def cases_of(rule: Resolved) -> RuleCases:
@@ -28,16 +31,16 @@ def cases_of(rule: Resolved) -> RuleCases:
     expr = expr.children[0] if expr.kind == "where" else expr
     node, guards, over = rule.node, rule.rows, (*filter(None, [rule.batch]), *rule.free.values())
     shown = tuple([Shown(name, axis, None) for name, axis in rule.free.items()])
-    while expr.kind == "forall" and isinstance(node, Quantifier):
+    while isinstance(expr, ForAll) and isinstance(node, Quantifier):
         over, guards, shown = (*over, *node.over), guards + node.guards, shown + node.shown
-        expr, node = expr.body, node.body  # type: ignore[attr-defined]
-    return RuleCases(Cases(over or once(), guards), node, shown)
+        expr, node = expr.body, node.body
+    return RuleCases(Cases(over or once(), guards), node, shown, expr)
 
 
 def counts(goal: Goal) -> tuple[Node, Node]:
     """How many cases of all the rules are violated, and how many there are."""
     rules = [cases_of(rule) for rule in goal.rules]
-    failures = [(cases, TruthOf(Connective("not", (body,), None))) for cases, body, _ in rules]
+    failures = [(rule.cases, TruthOf(Connective("not", (rule.body,), None))) for rule in rules]
     violated = [Total(cases.over, cases.guards, fails, Site.NOWHERE) for cases, fails in failures]
-    every = [Total(cases.over, cases.guards, t.const(1), Site.NOWHERE) for cases, _, _ in rules]
+    every = [Total(rule.cases.over, rule.cases.guards, t.const(1), Site.NOWHERE) for rule in rules]
     return Sum(tuple(violated), None), Sum(tuple(every), None)
