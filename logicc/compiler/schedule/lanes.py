@@ -184,7 +184,9 @@ def sums_left_in_lanes(steps: Sequence[Step]) -> set[Node]:
                 uses.update(step.children if isinstance(step, Apply | Load | Check | Effect) else ())
 
     visit(steps, False)
-    added_up = {node.body for nest, node in found if not nest.in_lanes and made[node] == 1}
+    added_up = {
+        node.body for nest, node in found if not nest.in_lanes and made[node] == 1 and nest.axis in node.body.axes
+    }
     left: set[Node] = set()
     for nest, node in found:
         is_inner = all(nest is not step for step in steps)  # threads join the outermost ones
