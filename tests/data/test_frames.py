@@ -177,3 +177,14 @@ def test_bad_data_is_named(text, message):
     frame = pandas.concat([frame, pandas.DataFrame([[1, 2]] * 2, columns=["twice"] * 2)], axis=1)
     with pytest.raises(LogicError, match=message):
         compile_logic(text, {"P": nn.Linear(1, 1)})(frame)
+
+
+@pytest.mark.parametrize("kind", ["str", "string", "string[python]", "object", "polars"])
+def test_text_reads_the_same_once_its_strings_have_been_seen(kind):
+    rule, words = logic_to_loss('kind == "card" | kind != "loan" & y > 0'), ["loan", "card", None, "lease", "lease"]
+    y = torch.tensor([1, 0, 0, 0, 1])
+    for own in (words, words, words[::-1], ["lease"] * 5):
+        column = polars.Series(own) if kind == "polars" else pandas.Series(own, dtype=object)
+        column = column if kind == "polars" else column.astype(kind).where(column.notna())
+        broken = [i for i, word in enumerate(own) if word == "loan" or word == "lease" and not y[i]]
+        assert rule.violations(kind=column, y=y)["row"] == broken
