@@ -87,7 +87,7 @@ def _best_at_once(problem: Problem) -> Assignments | None:
     predicates = list(problem.predicates())
     if torch.compiler.is_compiling() or (found := problem.as_given([f.number for _, f in predicates])) is None:
         return None
-    outcome, values = by_kernel(found[0], BEST, False, found[1]), {}
+    outcome, values = by_kernel(found[0], BEST, found[1]), {}
     if outcome is None or not outcome.is_sound():
         return None
     for (name, family), place in zip(predicates, found[1]):

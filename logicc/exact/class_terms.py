@@ -19,9 +19,10 @@ from logicc.compiler.graph.reindexing import difference
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
+from logicc.compiler.ir.nodes import Op, Region
 from logicc.compiler.runtime import algebra, lookup
-from logicc.compiler.runtime.checks import Checks
-from logicc.compiler.runtime.site import Site
+from logicc.compiler.semantics.rolling import column
+from logicc.compiler.semantics.terms import checked
 from logicc.exact.cases import Case, Grounder
 from logicc.exact.compilation import too_large
 from logicc.exact.expansion import Expansion
@@ -30,6 +31,7 @@ from logicc.exact.steps import MIRRORED, NoChain
 from logicc.exact.sums import Factor
 from logicc.exact.variables import CODES, LEVELS, SCORE
 
+_WORD = 2**24
 _CELLS_PER_CASE = 16  # a table's cells cost that much less to ground
 
 
@@ -104,9 +106,10 @@ def _target(
 
     top = expansion.size(t.size(top_range, *[axis.size for axis in node.over]))
     terms = [b.select(mask, expansion.meanings.terms.single(term, mask, node.site), 0) for term in data]
-    axes = expansion.ordered(axes_of(terms))
-    tensors = [t.whole(_whole_numbers, t.Closed(axes, term), t.Context("checks"), site=node.site) for term in terms]
-    digits = t.whole(_digits, radices, top, tuple(zip(places, factors)), *tensors)
+    terms = [checked(b.equal(b.apply(Op.INT, term), term), term, None, lookup.not_whole, node.site) for term in terms]
+    axes, place = expansion.ordered(axes_of(terms)), b.new_axis(len(weights), "digits")
+    addends = [(own, b.mul(b.apply(Op.INT, term), factor)) for own, term, factor in zip(places, terms, factors)]
+    digits = Region((*axes, place), _digit(expansion, place, weights, top, addends))
     variable = expansion.variable_in(expansion.family_of(digits, axes, CODES), axes)
 
     def ground(case: Case) -> tuple[list[tuple[int, int]], int]:
@@ -117,29 +120,27 @@ def _target(
     return ground
 
 
-def _whole_numbers(values: Tensor, checks: Checks, site: Site) -> Tensor:
-    whole = values.long()
-    if values.is_floating_point():
-        checks.require(whole == values, values, lookup.not_whole, (), site)
-    return whole
-
-
-def _digits(radices: tuple[int, ...], top: tuple[int, int], places: Any, *terms: Tensor) -> Tensor:
-    """Σ factor · term in a mixed radix, each term entering at its place, so that nothing overflows.
+def _digit(expansion: Expansion, place: Axis, weights: list[int], top: Node, addends: list[tuple[int, Node]]) -> Node:
+    """Of a sum in a mixed radix. Each addend enters at its place, and a few places make a word, so nothing overflows.
 
     The last digit is counted from the start of `top`, and clamped to it: beyond that, all values act alike.
     """
-    totals: list[Any] = [None] * (len(radices) + 1)
-    for (place, factor), term in zip(places, terms):
-        term = term if factor == 1 else term * factor
-        totals[place] = term if totals[place] is None else totals[place] + term
-    found, carry = [], None
-    for total, radix in zip(totals, (*radices, None)):
-        carry = total if carry is None else carry if total is None else carry + total
-        carry = terms[0] * 0 if carry is None else carry
-        found.append(carry.clamp(*top) - top[0] if radix is None else carry % radix)
-        carry = carry if radix is None else carry // radix
-    return torch.stack(found, -1)
+    starts = [0]  # for each place, the first of its word
+    for own, weight in enumerate(weights[1:], 1):
+        starts.append(own if weight // weights[starts[-1]] > _WORD else starts[-1])
+    word = chosen = const(0)
+    for before, start in itertools.pairwise([0, *dict.fromkeys(starts)]):
+        word = b.apply(Op.FLOOR_DIV, word, weights[start] // weights[before]) if start else word
+        for own, addend in addends:
+            word = b.add(word, b.mul(addend, weights[own] // weights[start])) if starts[own] == start else word
+        chosen = b.select(b.less(place, start), chosen, word) if start else word
+    units = [weight // weights[start] for weight, start in zip(weights, starts)]
+    radices = [*[high // low for low, high in itertools.pairwise(weights)], 1]
+    unit, radix = (expansion.meanings.terms.single(column(own, place), None) for own in (units, radices))
+    low, high = (t.size(operator.getitem, top, end) for end in (0, 1))
+    shifted = b.apply(Op.FLOOR_DIV, chosen, unit)
+    last = b.sub(b.apply(Op.MIN, b.apply(Op.MAX, shifted, low), high), low)
+    return b.select(b.equal(place, len(weights) - 1), last, b.apply(Op.MOD, shifted, radix))
 
 
 def _place_values(coefficients: Sequence[int]) -> list[int]:
@@ -278,10 +279,8 @@ def _score_at_classes(expansion: Expansion, node: Classes, mask: Guard) -> Score
     assert isinstance(comparison, Comparison)
     if axes_of([*conditions, *[index for atom in node.atoms for index in atom.indices[:-1]]]) & set(node.over):
         raise node.site.error("In a score, a softmax term indexes a table by itself, as in Move[Tag(t), Tag(t + 1)].")
-    checked = [
-        part for part in walk([comparison.left]) if isinstance(part, t.Checked) and part.operands[0] in node.over
-    ]
-    term = substitute(comparison.left, {part: part.operands[0] for part in checked})
+    ranged = [part for part in walk([comparison.left]) if isinstance(part, t.Checked) and part.operands[0] in node.over]
+    term = substitute(comparison.left, {part: part.operands[0] for part in ranged})
     axes = expansion.ordered(term.axes.difference(node.over))
     tensor = t.Closed((*axes, *node.over), expansion.number(term, None))
     family = expansion.family_of(tensor, axes, SCORE)

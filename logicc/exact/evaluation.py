@@ -19,7 +19,7 @@ from logicc.exact import layers
 from logicc.exact.blocks import Leaves
 from logicc.exact.circuit import Circuit
 from logicc.exact.kernel import launch
-from logicc.exact.kernel.arguments import READINGS
+from logicc.exact.kernel.arguments import READINGS, Answer
 from logicc.exact.kernel.numbers import Greatest, Totals
 from logicc.exact.kernel.wiring import wired
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
@@ -38,6 +38,7 @@ class Run(NamedTuple):
     steps: int
     rows: int
     zero: Tensor
+    answer: Answer = Answer.WEIGHT  # a loss is summed over the rows
 
 
 class Outcome(NamedTuple):
@@ -54,9 +55,9 @@ class Outcome(NamedTuple):
         return not self.has_nan
 
 
-def by_kernel(run: Run, semiring: Total, is_share: bool = False, chosen: Sequence[int] = ()) -> Outcome | None:
+def by_kernel(run: Run, semiring: Total, chosen: Sequence[int] = ()) -> Outcome | None:
     """The outputs are the values of the `chosen` blocks' variables; or with none, those of the trained blocks."""
-    circuit, blocks, steps, rows, zero = run
+    circuit, blocks, steps, rows, zero, answer = run
     if torch.compiler.is_compiling() or not (limits.kernels and is_eager() and (semiring is TOTAL or semiring is BEST)):
         return None
     device, dtype = zero.device, zero.dtype
@@ -100,7 +101,7 @@ def by_kernel(run: Run, semiring: Total, is_share: bool = False, chosen: Sequenc
             return None
         masked = mask.data_ptr(), length * (mask.numel() > length), length
     results = torch.empty(rows, dtype=dtype, device=device)
-    call = rows, steps, results.data_ptr(), bool(outputs), has_targets, is_share, *masked
+    call = rows, steps, results.data_ptr(), bool(outputs), has_targets, answer, *masked
     wiring = circuit.forms.get(circuit, (wired, tuple(are_shared), device), False)
     numbers = Totals if semiring is TOTAL else Greatest
     if isinstance(target, Cuda):
@@ -109,16 +110,17 @@ def by_kernel(run: Run, semiring: Total, is_share: bool = False, chosen: Sequenc
     return Outcome(results, outputs, has_nan)
 
 
-def evaluated(run: Run, semiring: Total, is_share: bool = False) -> Tensor:
-    """`Ranked` gives k results for each row. A share is a probability, which rounding may not take past 1."""
-    outcome = by_kernel(run, semiring, is_share)
-    return _in_torch(run, semiring, is_share) if outcome is None else in_graph(outcome, run, semiring)
+def evaluated(run: Run, semiring: Total) -> Tensor:
+    """`Ranked` gives k results for each row."""
+    outcome = by_kernel(run, semiring)
+    return _in_torch(run, semiring) if outcome is None else in_graph(outcome, run, semiring)
 
 
 def in_graph(outcome: Outcome, run: Run, semiring: Total) -> Tensor:
+    results = outcome.results.sum() if run.answer is Answer.LOSS else outcome.results
     if not outcome.outputs:
-        return outcome.results
-    return _joined((outcome, run, semiring), *[run.blocks[place].tensor for place in outcome.outputs])
+        return results
+    return _joined((results, outcome.outputs, run, semiring), *[run.blocks[place].tensor for place in outcome.outputs])
 
 
 def likelihood(
@@ -137,7 +139,7 @@ def likelihood(
     return torch.where(is_log_zero(allowed), -LOG_FLOOR, everything - allowed) - floored(own)
 
 
-def _in_torch(run: Run, semiring: Total, is_share: bool) -> Tensor:
+def _in_torch(run: Run, semiring: Total) -> Tensor:
     like = run.zero.expand(run.rows)
     logs = {place: block.spread(run.steps).logs(like.dtype) for place, block in enumerate(run.blocks)}
 
@@ -146,18 +148,20 @@ def _in_torch(run: Run, semiring: Total, is_share: bool) -> Tensor:
         return result if isinstance(semiring, Ranked) else result.squeeze(-1)
 
     aims = {place: own.spread_targets(run.steps) for place, own in enumerate(run.blocks) if own.targets is not None}
-    return likelihood(logs, aims, total) if aims else capped(total({}), 0) if is_share else total({})
+    if aims:
+        return likelihood(logs, aims, total)
+    result = total({}) if run.answer is Answer.WEIGHT else capped(total({}), 0)
+    return (0 - floored(result)).sum() if run.answer is Answer.LOSS else result
 
 
 class _Gradient(torch.autograd.Function):
     """Joins a kernel's results to the graph. Their gradients are known by then, and are only weighted by row."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[Outcome, Run, Total], *tensors: Tensor) -> Tensor:
-        outcome, context.run, context.semiring = call
-        context.gradients = outcome.outputs
+    def forward(context: Any, call: tuple[Tensor, dict[int, Tensor], Run, Total], *tensors: Tensor) -> Tensor:
+        results, context.gradients, context.run, context.semiring = call
         context.save_for_backward(*tensors)
-        return outcome.results
+        return results
 
     @staticmethod
     def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
@@ -167,16 +171,17 @@ class _Gradient(torch.autograd.Function):
             def again(tensors: Sequence[Tensor]) -> Tensor:
                 new = dict(zip(gradients, tensors))
                 blocks = [own._replace(tensor=new.get(place, own.tensor)) for place, own in enumerate(run.blocks)]
-                return _in_torch(run._replace(blocks=blocks), context.semiring, False)
+                return _in_torch(run._replace(blocks=blocks), context.semiring)
 
             return None, *through_torch(again, context.saved_tensors, (), range(len(gradients)), arriving)
         results: list[Tensor | None] = [None]
+        is_by_row = run.answer is not Answer.LOSS
         for place, gradient in gradients.items():
             block = run.blocks[place]
-            if block.has_rows:
-                results.append(gradient * arriving.view(-1, *[1] * (gradient.dim() - 1)))
+            if not block.has_rows:
+                results.append(torch.mv(gradient.t(), arriving.expand(run.rows)).view(block.tensor.shape))
             else:
-                results.append(torch.mv(gradient.t(), arriving).view(block.tensor.shape))
+                results.append(gradient * (arriving.view(-1, *[1] * (gradient.dim() - 1)) if is_by_row else arriving))
         return tuple(results)
 
 

@@ -126,11 +126,21 @@ def joint_probability(goal: Goal, meanings: Meanings, rules: Sequence[Resolved],
     joint = _Joint(goal, meanings, rules, keep_free, Purpose.PROBABILITY)
     if not shared_batch(goal, rules) and shared_batch(goal, [*rules, *goal.scores]):
         raise LogicError(f"The score has a batch, but the rule {rules[0].stated.name} has none, so it has no one loss.")
-    log = t.select(
-        t.Table(t.whole(Problem.log_probability, joint.problem()), len(joint.axes), joint.rows, None, None), joint.axes
-    )
-    poison = joint.poison()
-    return Logarithm(log if poison is None else b.add(meanings.terms.single(log, None), poison), 1.0)
+    own, poison = joint.problem(), joint.poison()
+    log = t.select(t.Table(t.whole(Problem.log_probability, own), len(joint.axes), joint.rows, None, None), joint.axes)
+    truth = Logarithm(log if poison is None else b.add(meanings.terms.single(log, None), poison), 1.0)
+    has_logits = all(family.is_evidence or family.reading in LOGITS for family in joint.grounding.families)
+    if has_logits and poison is None and not goal.scores:
+        meanings.memo[summed_loss, truth] = own
+    return truth
+
+
+def summed_loss(meanings: Meanings, truth: Node, is_mean: bool) -> Node | None:
+    """The log loss of a joint probability over all rows, if the circuit's kernel can give that itself."""
+    own = meanings.memo.get((summed_loss, truth))
+    if own is None or meanings.is_traced or meanings.is_sharded:
+        return None
+    return t.select(t.Table(t.whole(Problem.summed_loss, own, is_mean), 0, None, None, None), ())
 
 
 def problem(goal: Goal, meanings: Meanings, purpose: Purpose) -> Node:

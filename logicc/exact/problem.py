@@ -18,6 +18,7 @@ from logicc.exact.chains import LETTER, Letters
 from logicc.exact.evaluation import Run, evaluated
 from logicc.exact.feeds import Feed, Groups
 from logicc.exact.forms import Compiled, Form, Layout
+from logicc.exact.kernel.arguments import Answer
 from logicc.exact.masks import Places
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
 from logicc.exact.variables import CODES, LENGTH, LEVELS, SCORE, Family, cleaned, log_weights
@@ -36,6 +37,7 @@ class Problem:
         if zero.dtype != torch.float64 and torch.float64 in [tensor.dtype for tensor in given]:
             zero = zero.double()
         self.zero = zero
+        self.laid_out: tuple[Form, Layout] | None = None  # the latest
         for number, tensor in enumerate(given):
             if tensor.dtype != zero.dtype and not self.families[number].is_evidence:
                 given[number] = tensor.to(zero.dtype)
@@ -73,6 +75,8 @@ class Problem:
         return weights if family.batch_dim is not None else weights.expand(self.count, *weights.shape[1:])
 
     def layout(self, form: Form) -> Layout:
+        if self.laid_out and self.laid_out[0] is form:
+            return self.laid_out[1]
         compiling, sizes = torch.compiler.is_compiling(), []
         for tensor, dims in zip(self.given, form.walked):
             own = tuple([size for dim, size in enumerate(tensor.shape) if dim not in dims]) if dims else tensor.shape
@@ -80,7 +84,8 @@ class Problem:
         key = (tuple(sizes), self.zero.device)
         if not compiling and type(self.zero) is not Tensor:  # fake tensors meet only their like
             return form._build(key)
-        return form.layouts.get(form, key, compiling)
+        self.laid_out = form, form.layouts.get(form, key, compiling)
+        return self.laid_out[1]
 
     def steps(self, form: Form) -> int:
         return self.compiled.length + form.chain.letters.lead if form.chain else 0
@@ -140,14 +145,14 @@ class Problem:
         has_rows = tensor.shape[0] != 1 or family.batch_dim is not None
         return Leaves(reading, tensor, feed.variables, feed.values, has_rows, positions, lead * feed.repeats)
 
-    def run(self, form: Form, weights: Weights, semiring: Total, layout: Layout | None = None) -> Run:
-        feeds, circuit = layout or self.layout(form)
+    def run(self, form: Form, weights: Weights, semiring: Total, answer: Answer = Answer.WEIGHT) -> Run:
+        feeds, circuit = self.layout(form)
         assert circuit is not None
         zero = self.zero
-        if any(part.dtype == torch.float64 for part in weights.values()):
+        if weights and any(part.dtype == torch.float64 for part in weights.values()):
             zero = zero.double()
         blocks = [self.leaves(form, feed, weights, semiring) for feed in feeds.feeds]
-        return Run(circuit, blocks, self.steps(form), self.count, zero)
+        return Run(circuit, blocks, self.steps(form), self.count, zero, answer)
 
     def as_given(self, numbers: Iterable[int]) -> tuple[Run, list[int]] | None:
         """If the kernel can read these predicates' logits as they were given: the rules' run, and their blocks."""
@@ -158,7 +163,7 @@ class Problem:
             if place is None or has_rows == (self.rows is None) or not self.is_read_whole(feeds.feeds[place]):
                 return None
             places.append(place)
-        return (self.run(self.compiled.rules, {}, TOTAL, layout), places) if layout.circuit and places else None
+        return (self.run(self.compiled.rules, {}, TOTAL), places) if layout.circuit and places else None
 
     def total(self, form: Form, weights: Weights, semiring: Total) -> Tensor:
         """The logarithm of the weight of what obeys, by row; and in `Ranked`, by rank.
@@ -193,10 +198,15 @@ class Problem:
             result = result.detach() + torch.where(is_log_zero(result), 0, soft - soft.detach()).to(result.dtype)
         return self.per_row(result)
 
+    def summed_loss(self, is_mean: bool) -> Tensor:
+        """Of logits with no scores."""
+        loss = evaluated(self.run(self.compiled.rules, {}, TOTAL, Answer.LOSS), TOTAL)
+        return loss / max(self.count, 1) if is_mean else loss
+
     def share(self, weights: Weights) -> Tensor:
         rules, everything = self.compiled.rules, self.compiled.everything
         if everything is None:
-            return evaluated(self.run(rules, weights, TOTAL), TOTAL, True)
+            return evaluated(self.run(rules, weights, TOTAL, Answer.SHARE), TOTAL)
         return capped(self.total(rules, weights, TOTAL) - self.total(everything, weights, TOTAL), 0)
 
 

@@ -23,6 +23,7 @@ from logicc.compiler.schedule.shards import own_rows
 from logicc.compiler.semantics.meanings import Meanings
 from logicc.compiler.semantics.quantities import LogTruth, Loss, Per, Sum, Total, Truth
 from logicc.errors import LogicError
+from logicc.exact import probability
 from logicc.tnorms.operators import BOUNDED_AND, PRODUCT, Aggregate
 
 _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of the whole is the sum of the parts'
@@ -195,7 +196,12 @@ def _post(post: str | int | None) -> Any:
 
 
 def loss(goal: Goal, meanings: Meanings, quantify: str, reduction: str | None, post: str | int | None) -> Node:
-    quantity = _whole_set(goal, meanings).loss(quantify, reduction, _post(post))
+    objective = _whole_set(goal, meanings)
+    if goal.operators.exact and (quantify, post) == ("forall", None) and reduction != "none":
+        truth, *_, rows, _ = objective.parts[0]
+        if not rows and (at_once := probability.summed_loss(meanings, truth, reduction in ("mean", "batchmean"))):
+            return at_once
+    quantity = objective.loss(quantify, reduction, _post(post))
     return by_row(meanings, quantity, shared_batch(goal)) if _is_by_row(quantify, reduction) else quantity
 
 

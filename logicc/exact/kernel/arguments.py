@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
 from logicc.exact.variables import CODES
@@ -9,6 +10,14 @@ from logicc.exact.variables import CODES
 _N = TypeVar("_N")  # an integer on the host, and a value in the kernel
 READINGS = ("log", "softmax", "sigmoid", CODES)
 TILE = 8  # sums of a matrix that are added up side by side
+
+
+class Answer(IntEnum):
+    """What a row's result is."""
+
+    WEIGHT = 0  # the logarithm of that of what obeys
+    SHARE = 1  # the same of a probability, which rounding must not take past 1
+    LOSS = 2  # minus that, where a probability of 0 counts as `LOG_FLOOR`
 
 
 class Call(NamedTuple, Generic[_N]):
@@ -19,7 +28,7 @@ class Call(NamedTuple, Generic[_N]):
     results: _N
     goes_back: _N  # whether some block has an output
     has_targets: _N
-    is_share: _N  # the result is a probability, which rounding must not take past 1
+    answer: _N
     mask: _N
     mask_stride: _N
     mask_length: _N

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 from logicc.compiler.render.llvm.writer import BOOL, DOUBLE, INT, Value
 from logicc.compiler.runtime.logarithms import LOG_FLOOR, LOG_ZERO
-from logicc.exact.kernel.arguments import Block
+from logicc.exact.kernel.arguments import Answer, Block
 from logicc.exact.kernel.leaves import Reader
 from logicc.exact.kernel.numbers import Numbers, Totals
 from logicc.exact.kernel.sums import Sums
@@ -53,14 +53,21 @@ class Program:
     def is_zero(self, log: Value) -> Value:
         return self.w.compare("lt", log, LOG_ZERO / 2)
 
+    def floored(self, log: Value) -> Value:
+        return self.w.select(self.is_zero(log), LOG_FLOOR, log)
+
+    def wants(self, answer: Answer) -> Value:
+        return self.w.compare("eq", self.call.answer, answer)
+
     def result(self, total: Value, allowed: Value, noted: Value) -> Value:
         """A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself."""
         m, w = self.m, self.w
         if not self.adds_up:
             return m.add(total, noted)
         loss = w.select(self.is_zero(allowed), -LOG_FLOOR, m.sub(total, allowed))
-        loss = m.sub(loss, w.select(self.is_zero(noted), LOG_FLOOR, noted))
-        total = w.select(m.is_set(self.call.is_share), m.lesser(total, 0.0), total)
+        loss = m.sub(loss, self.floored(noted))
+        total = w.select(self.wants(Answer.WEIGHT), total, m.lesser(total, 0.0))
+        total = w.select(self.wants(Answer.LOSS), m.sub(0.0, self.floored(total)), total)
         return w.select(m.is_set(self.call.has_targets), loss, total)
 
     def prepare_row(self) -> None:
@@ -150,7 +157,7 @@ class Program:
         m.wait()
         noted = w.select(is_second, noted, m.notes.get(m.zero))
         with m.in_parts(w.constant(1, INT)):
-            sign = w.select(self.is_given, w.constant(-1.0, m.real), 1.0)
+            sign = w.select(w.binary("or", self.is_given, self.wants(Answer.LOSS)), w.constant(-1.0, m.real), 1.0)
             m.flows.set(root, w.select(self.is_zero(allowed), 0.0, m.by_row(sign)))
         return [total, allowed, noted]
 
