@@ -78,7 +78,7 @@ def rule_truths(goal: Goal, meanings: Meanings, rules: Sequence[Resolved], keep_
         meanings.checks += goal.conditions.checks
         goal.conditions.checks = {}
     if goal.operators.exact:
-        guarded = [replace(rule, node=on_kept_rows(rule), rows=()) for rule in rules]
+        guarded = [replace(rule, node=on_kept_rows(rule), rows=()) if rule.rows else rule for rule in rules]
         return [goal.operators.exact(goal, meanings, guarded, keep_free)]
     truths = [goal.normaliser.normal(rule.node) for rule in rules]
     if keep_free:

@@ -23,10 +23,12 @@ from logicc.compiler.ir.nodes import Op, Region
 from logicc.compiler.runtime import algebra, lookup
 from logicc.compiler.semantics.rolling import column
 from logicc.compiler.semantics.terms import checked
+from logicc.exact import atoms
 from logicc.exact.cases import Case, Grounder
 from logicc.exact.compilation import too_large
 from logicc.exact.expansion import Expansion
 from logicc.exact.ground import FALSE, TRUE, between
+from logicc.exact.sources import Sources
 from logicc.exact.steps import MIRRORED, NoChain
 from logicc.exact.sums import Factor
 from logicc.exact.variables import CODES, LEVELS, SCORE
@@ -36,20 +38,20 @@ _CELLS_PER_CASE = 16  # a table's cells cost that much less to ground
 
 
 def of_classes(expansion: Expansion, node: Classes, mask: Guard) -> Grounder | None:
-    guard = node.guards[0] if len(node.guards) == 1 else None
+    sources, guard = expansion.sources, node.guards[0] if len(node.guards) == 1 else None
     if not isinstance(guard, Comparison) or len(node.body.children) > len(node.over):
         return None
     if any(axes_of(atom.indices[:-1]) & set(node.over) for atom in node.atoms):
         return None
-    compare = _linear(expansion, node, guard, mask) or _tabulated(expansion, node, guard, mask)
-    return compare and _for_variables(expansion, node, mask, compare)
+    compare = _linear(sources, node, guard, mask) or _tabulated(sources, node, guard, mask)
+    return compare and _for_variables(sources, node, mask, compare)
 
 
 Compare = Callable[[Case, Sequence[int]], int]  # given the variable of each softmax term
 
 
-def _for_variables(expansion: Expansion, node: Classes, mask: Guard, compare: Compare) -> Grounder:
-    readers = [expansion.variables(atom, mask, atom.source, 0) for atom in node.atoms]
+def _for_variables(sources: Sources, node: Classes, mask: Guard, compare: Compare) -> Grounder:
+    readers = [atoms.variables(sources, atom, mask, atom.source, 0) for atom in node.atoms]
 
     def ground(case: Case) -> int:
         options = [reader(case) for reader in readers]
@@ -63,7 +65,7 @@ def _for_variables(expansion: Expansion, node: Classes, mask: Guard, compare: Co
     return ground
 
 
-def _linear(expansion: Expansion, node: Classes, guard: Comparison, mask: Guard) -> Compare | None:
+def _linear(sources: Sources, node: Classes, guard: Comparison, mask: Guard) -> Compare | None:
     """The data in a linear comparison enters as evidence, digit by digit."""
     form = {term: -f if guard.sign in (">", ">=") else f for term, f in difference(guard).items()}
     bound = -form.pop(const(1), 0) - (guard.sign in ("<", ">"))
@@ -72,11 +74,11 @@ def _linear(expansion: Expansion, node: Classes, guard: Comparison, mask: Guard)
         return None
     if axes_of(data) & set(node.over) or data and guard.graded is not False and guard.sign not in ("==", "!="):
         return None
-    if all(term.fixed and not term.axes & expansion.timeline.axes for term in data):
-        listed = [(expansion.table(expansion.number(t.checked(x, None, node.site), mask)), f) for x, f in data.items()]
+    if all(term.fixed and not term.axes & sources.timeline.axes for term in data):
+        listed = [(sources.table(sources.number(t.checked(x, None, node.site), mask)), f) for x, f in data.items()]
         target: Any = lambda case: ([], -sum([factor * find(case) for find, factor in listed]))  # noqa: E731
     else:
-        target = _target(expansion, node, coefficients, data, bound, mask)
+        target = _target(sources, node, coefficients, data, bound, mask)
 
     def compare(case: Case, classes: Sequence[int]) -> int:
         terms, shift = target(case)
@@ -87,7 +89,7 @@ def _linear(expansion: Expansion, node: Classes, guard: Comparison, mask: Guard)
 
 
 def _target(
-    expansion: Expansion, node: Classes, coefficients: list[int], data: dict[Node, int], bound: int, mask: Guard
+    sources: Sources, node: Classes, coefficients: list[int], data: dict[Node, int], bound: int, mask: Guard
 ) -> Callable[[Case], tuple[list[tuple[int, int]], int]]:
     """Minus the data's part of a linear form, as digits: their terms, and what they add to the bound."""
     weights = _place_values(coefficients)
@@ -104,13 +106,13 @@ def _target(
             raise too_large("The range of a linear comparison")
         return low // weights[-1] - 1, high // weights[-1] + 1
 
-    top = expansion.size(t.size(top_range, *[axis.size for axis in node.over]))
-    terms = [b.select(mask, expansion.meanings.terms.single(term, mask, node.site), 0) for term in data]
+    top = sources.size(t.size(top_range, *[axis.size for axis in node.over]))
+    terms = [b.select(mask, sources.meanings.terms.single(term, mask, node.site), 0) for term in data]
     terms = [checked(b.equal(b.apply(Op.INT, term), term), term, None, lookup.not_whole, node.site) for term in terms]
-    axes, place = expansion.ordered(axes_of(terms)), b.new_axis(len(weights), "digits")
+    axes, place = sources.ordered(axes_of(terms)), b.new_axis(len(weights), "digits")
     addends = [(own, b.mul(b.apply(Op.INT, term), factor)) for own, term, factor in zip(places, terms, factors)]
-    digits = Region((*axes, place), _digit(expansion, place, weights, top, addends))
-    variable = expansion.variable_in(expansion.family_of(digits, axes, CODES), axes)
+    digits = Region((*axes, place), _digit(sources, place, weights, top, addends))
+    variable = sources.variable_in(sources.family_of(digits, axes, CODES), axes)
 
     def ground(case: Case) -> tuple[list[tuple[int, int]], int]:
         low, high = case.value(top)
@@ -120,7 +122,7 @@ def _target(
     return ground
 
 
-def _digit(expansion: Expansion, place: Axis, weights: list[int], top: Node, addends: list[tuple[int, Node]]) -> Node:
+def _digit(sources: Sources, place: Axis, weights: list[int], top: Node, addends: list[tuple[int, Node]]) -> Node:
     """Of a sum in a mixed radix. Each addend enters at its place, and a few places make a word, so nothing overflows.
 
     The last digit is counted from the start of `top`, and clamped to it: beyond that, all values act alike.
@@ -136,7 +138,7 @@ def _digit(expansion: Expansion, place: Axis, weights: list[int], top: Node, add
         chosen = b.select(b.less(place, start), chosen, word) if start else word
     units = [weight // weights[start] for weight, start in zip(weights, starts)]
     radices = [*[high // low for low, high in itertools.pairwise(weights)], 1]
-    unit, radix = (expansion.meanings.terms.single(column(own, place), None) for own in (units, radices))
+    unit, radix = (sources.meanings.terms.single(column(own, place), None) for own in (units, radices))
     low, high = (t.size(operator.getitem, top, end) for end in (0, 1))
     shifted = b.apply(Op.FLOOR_DIV, chosen, unit)
     last = b.sub(b.apply(Op.MIN, b.apply(Op.MAX, shifted, low), high), low)
@@ -166,7 +168,7 @@ def _float_bytes(tensor: Tensor) -> int:
     return max(tensor.element_size(), 4) if tensor.is_floating_point() else 0
 
 
-def _tabulated(expansion: Expansion, node: Classes, guard: Comparison, mask: Guard) -> Compare | None:
+def _tabulated(sources: Sources, node: Classes, guard: Comparison, mask: Guard) -> Compare | None:
     """One side is a table over some classes. Each of its distinct values is compared once with the other side."""
     left, right, sign = guard.left, guard.right, guard.sign
     if not left.axes & set(node.over):
@@ -176,13 +178,13 @@ def _tabulated(expansion: Expansion, node: Classes, guard: Comparison, mask: Gua
         return None
     is_data = not others and not right.fixed
     sides = [
-        expansion.number(left, mask),
-        (expansion.meanings.terms.single if is_data else expansion.number)(right, mask),
+        sources.number(left, mask),
+        (sources.meanings.terms.single if is_data else sources.number)(right, mask),
     ]
-    if any(expansion.row in side.axes or side.axes & expansion.timeline.axes for side in sides[: 2 - is_data]):
+    if any(sources.row in side.axes or side.axes & sources.timeline.axes for side in sides[: 2 - is_data]):
         return None
-    table = expansion.table(sides[0], own)
-    outcomes = _against_data(expansion, sides, sign) if is_data else _against_classes(expansion, sides, others, sign)
+    table = sources.table(sides[0], own)
+    outcomes = _against_data(sources, sides, sign) if is_data else _against_classes(sources, sides, others, sign)
 
     def compare(case: Case, classes: Sequence[int]) -> int:
         variable_of, values = dict(zip(node.over, classes)), table(case)
@@ -198,8 +200,8 @@ def _tabulated(expansion: Expansion, node: Classes, guard: Comparison, mask: Gua
 Outcomes = Callable[[Case, Tensor, Sequence[int]], list[int]]  # a formula for each value of the table
 
 
-def _against_classes(expansion: Expansion, sides: Sequence[Node], axes: Sequence[Axis], sign: str) -> Outcomes:
-    other = expansion.table(sides[1], axes) if not isinstance(sides[1], Const) else lambda case: sides[1].fields[0]
+def _against_classes(sources: Sources, sides: Sequence[Node], axes: Sequence[Axis], sign: str) -> Outcomes:
+    other = sources.table(sides[1], axes) if not isinstance(sides[1], Const) else lambda case: sides[1].fields[0]
 
     def outcomes(case: Case, values: Tensor, variables: Sequence[int]) -> list[int]:
         theirs = other(case)
@@ -210,12 +212,12 @@ def _against_classes(expansion: Expansion, sides: Sequence[Node], axes: Sequence
     return outcomes
 
 
-def _against_data(expansion: Expansion, sides: Sequence[Node], sign: str) -> Outcomes:
-    axes, is_equation = expansion.ordered(sides[1].axes), sign in ("==", "!=")
-    family = expansion.family_of(t.Closed(axes, sides[1]), axes, LEVELS, (sides[0], is_equation))
-    variable = expansion.variable_in(family, axes)
-    whole = expansion.table(sides[0], t.in_order(sides[0].axes))
-    precision = expansion.size(t.Size(_float_bytes, (family.tensor,), None))
+def _against_data(sources: Sources, sides: Sequence[Node], sign: str) -> Outcomes:
+    axes, is_equation = sources.ordered(sides[1].axes), sign in ("==", "!=")
+    family = sources.family_of(t.Closed(axes, sides[1]), axes, LEVELS, (sides[0], is_equation))
+    variable = sources.variable_in(family, axes)
+    whole = sources.table(sides[0], t.in_order(sides[0].axes))
+    precision = sources.size(t.Size(_float_bytes, (family.tensor,), None))
 
     def outcomes(case: Case, values: Tensor, variables: Sequence[int]) -> list[int]:
         # A float32 label equals the result that it was rounded from.
@@ -255,7 +257,7 @@ def score(expansion: Expansion, node: Node, mask: Guard) -> Scores:
         return _score_at_classes(expansion, node, mask)
     if isinstance(node, Quantifier):
         cases = expansion.cases(node, mask, lambda body, inner: score(expansion, body, inner))
-        repeats = not expansion.timeline.axes.isdisjoint(node.over)
+        repeats = not expansion.sources.timeline.axes.isdisjoint(node.over)
 
         def scores(case: Case) -> list[int]:
             found = [case.ground.only_if(kept, part) for kept, parts in cases(case) for part in parts]
@@ -275,23 +277,23 @@ def score(expansion: Expansion, node: Node, mask: Guard) -> Scores:
 
 
 def _score_at_classes(expansion: Expansion, node: Classes, mask: Guard) -> Scores:
-    *conditions, comparison = node.guards
+    sources, (*conditions, comparison) = expansion.sources, node.guards
     assert isinstance(comparison, Comparison)
     if axes_of([*conditions, *[index for atom in node.atoms for index in atom.indices[:-1]]]) & set(node.over):
         raise node.site.error("In a score, a softmax term indexes a table by itself, as in Move[Tag(t), Tag(t + 1)].")
     ranged = [part for part in walk([comparison.left]) if isinstance(part, t.Checked) and part.operands[0] in node.over]
     term = substitute(comparison.left, {part: part.operands[0] for part in ranged})
-    axes = expansion.ordered(term.axes.difference(node.over))
-    tensor = t.Closed((*axes, *node.over), expansion.number(term, None))
-    family = expansion.family_of(tensor, axes, SCORE)
+    axes = sources.ordered(term.axes.difference(node.over))
+    tensor = t.Closed((*axes, *node.over), sources.number(term, None))
+    family = sources.family_of(tensor, axes, SCORE)
     family.site = node.site
     tests = [expansion.condition(condition, mask) for condition in conditions]
-    readers = [expansion.variables(atom, mask, atom.source, 0) for atom in node.atoms]
+    readers = [atoms.variables(sources, atom, mask, atom.source, 0) for atom in node.atoms]
 
     def scores(case: Case) -> list[int]:
         if case.steps and family.time_slot is not None:
             raise NoChain
-        ground, found, place = case.ground, [], [case.at[axis] for axis in expansion.positions(axes)]
+        ground, found, place = case.ground, [], [case.at[axis] for axis in sources.positions(axes)]
         for read in itertools.product(*[reader(case) for reader in readers]):
             variables = [variable for variable, _ in read]
             sizes = [ground.sizes[variable] for variable in variables]

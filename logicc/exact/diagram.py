@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
@@ -77,11 +78,14 @@ class Diagram:
             child, values = next(iter(by_child.items()), (FALSE, every))
             if values == every:
                 return child
-        key = (level, tuple([(by_child[child], child) for child in sorted(by_child)]))
-        node = self.unique.setdefault(key, len(self.levels))
+        return self.unique_node(level, tuple([(by_child[child], child) for child in sorted(by_child)]))
+
+    def unique_node(self, level: int, edges: Edges) -> int:
+        """The edges are in the order of their children."""
+        node = self.unique.setdefault((level, edges), len(self.levels))
         if node == len(self.levels):
             self.levels.append(level)
-            self.edges.append(key[1])
+            self.edges.append(edges)
         return node
 
     def split(self, node: int, level: int) -> Edges:
@@ -145,10 +149,25 @@ class Diagram:
             self.factors[node] = first
             self.levels.append(self.bottom)
             self.edges.append(())
-        else:
+        elif kind != "or" or (node := self.clause(first)) == FALSE:
             node = self.connected(kind, [self.build(part) for part in first], rest)
         self.built[formula] = node
         return node
+
+    def clause(self, formulas: Sequence[int]) -> int:
+        """The disjunction of tests on different variables, which most rules are; or else `FALSE`."""
+        entries, level_of, tests = self.ground.entries, self.level_of, {}
+        for formula in formulas:
+            entry = entries[formula]
+            if entry[0] != "in" or (level := level_of[entry[1]]) in tests or entry[2] == self.every[level]:
+                return FALSE
+            tests[level] = entry[2]
+        result = FALSE
+        for level in sorted(tests, reverse=True):
+            holds = (tests[level], TRUE)
+            result = self.unique_node(level, (holds, (self.every[level] ^ holds[0], result)) if result else (holds,))
+        self.budget.spend(len(tests))
+        return result
 
     def connected(self, kind: str, parts: list[int], rest: Sequence) -> int:
         match kind:
@@ -159,17 +178,31 @@ class Diagram:
             case "iff":
                 return self.choose(parts[0], parts[1], self.choose(parts[1], FALSE, TRUE))
             case "count":
-                return self.count(sorted(parts, key=self.levels.__getitem__, reverse=True), *rest)
+                return self.count(parts, *rest)
             case "table":
                 return self.table(parts, *rest)
         return self.joined(kind, parts)
 
-    def count(self, nodes: list[int], least: int, most: int) -> int:
-        cap = least if most >= len(nodes) else most + 1  # counts from here up are alike
-        after = [TRUE if least <= count <= most else FALSE for count in range(cap + 1)]
-        for done, node in enumerate(nodes, 1):
-            reachable = range(max(0, least - done), min(cap, len(nodes) - done + 1))
-            after[reachable.start : reachable.stop] = [self.choose(node, after[c + 1], after[c]) for c in reachable]
+    def count(self, nodes: list[int], least: int, most: int, weights: Sequence[int]) -> int:
+        """Finds the totals so far that leave the answer open, and then builds from the last node to the first."""
+        steps, totals = sorted(zip(nodes, weights), key=lambda step: self.levels[step[0]]), [[0]]
+        rests = list(itertools.accumulate([-weight for _, weight in steps], initial=sum(weights)))[1:]
+
+        def settled(total: int, rest: int) -> int | None:
+            if total > most or total + rest < least:
+                return FALSE
+            return TRUE if total >= least and total + rest <= most else None
+
+        for (_, weight), rest in zip(steps, rests):
+            reached = {*totals[-1], *[total + weight for total in totals[-1]]}
+            totals.append([total for total in reached if settled(total, rest) is None])
+            self.budget.spend(len(reached) / 4)
+        after: dict[int, int] = {}
+        for (node, weight), rest, before in reversed(list(zip(steps, rests, totals))):
+            ends = [
+                [after.get(own, settled(own, rest) or FALSE) for own in (total + weight, total)] for total in before
+            ]
+            after = {total: self.choose(node, *pair) for total, pair in zip(before, ends)}
         return after[0]
 
     def linear(self, terms: Sequence[tuple[int, int]], is_equation: bool, bound: int) -> int:

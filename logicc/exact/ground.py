@@ -5,6 +5,7 @@ A set of values is an integer with a bit for each, so classes that no rule tells
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ class Cells:
 
 class Ground:
     """Entries are ("in", variable, values), ("not", f), ("and", fs), ("or", fs), ("iff", fs),
-    ("count", fs, least, most), ("linear", ((variable, coefficient), ...), is_equation, bound) and
+    ("count", fs, least, most, weights), ("linear", ((variable, coefficient), ...), is_equation, bound) and
     ("table", fs, variables, cells).
 
     Scores use two more. ("factor", key) holds, and multiplies the weight by a number. ("if", (condition, f)) is `f`
@@ -89,13 +90,16 @@ class Ground:
 
     def junction(self, kind: str, formulas: Iterable[int]) -> int:
         neutral = TRUE if kind == "and" else FALSE
-        parts = tuple([formula for formula in dict.fromkeys(formulas) if formula != neutral])
-        if TRUE - neutral in parts:
+        distinct = dict.fromkeys(formulas)
+        if TRUE - neutral in distinct:
             return TRUE - neutral
+        distinct.pop(neutral, None)
+        parts = tuple(distinct)
         if len(parts) < 2:
             return parts[0] if parts else neutral
         first = self.entries[parts[0]]
-        if first[0] == "in" and all(self.entries[part][:2] == first[:2] for part in parts):
+        is_alike = first[0] == "in" and self.entries[parts[1]][1] == first[1]
+        if is_alike and all(self.entries[part][:2] == first[:2] for part in parts):
             values = first[2]
             for part in parts:
                 values = values & self.entries[part][2] if kind == "and" else values | self.entries[part][2]
@@ -112,14 +116,18 @@ class Ground:
         a, b = sorted((a, b))
         return self.add("iff", (a, b)) if a > TRUE else b if a == TRUE else self.negation(b)
 
-    def count(self, formulas: Sequence[int], least: int, most: int) -> int:
-        known, parts = formulas.count(TRUE), tuple([formula for formula in formulas if formula > TRUE])
-        least, most = max(least - known, 0), min(most - known, len(parts))
-        if least > most or (least, most) == (0, len(parts)):
+    def count(self, formulas: Sequence[int], least: int, most: int, weights: Sequence[int] = ()) -> int:
+        """Each formula that holds counts as 1, or as its positive weight."""
+        pairs = list(zip(formulas, weights or [1] * len(formulas)))
+        known, pairs = sum([weight for own, weight in pairs if own == TRUE]), [p for p in pairs if p[0] > TRUE]
+        parts, weights = tuple([own for own, _ in pairs]), [weight for _, weight in pairs]
+        unit, total = math.gcd(*weights) or 1, sum(weights)
+        least, most, total = -(-max(least - known, 0) // unit), min(most - known, total) // unit, total // unit
+        if least > most or (least, most) == (0, total):
             return FALSE if least > most else TRUE
-        if most == 0 or least == len(parts):
+        if most == 0 or least == total:
             return self.junction("and", parts if most else map(self.negation, parts))
-        return self.add("count", parts, least, most)
+        return self.add("count", parts, least, most, tuple([weight // unit for weight in weights]))
 
     def linear(self, terms: Iterable[tuple[int, int]], is_equation: bool, bound: int) -> int:
         """Σ coefficient · value is equal to `bound`, or at most that."""

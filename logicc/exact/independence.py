@@ -10,6 +10,7 @@ from logicc.compiler.graph.nodes import Node, grouped
 from logicc.compiler.graph.normal_forms import Agreement, Gate, is_table
 from logicc.compiler.normal.laws import gate
 from logicc.compiler.normal.normaliser import Normaliser
+from logicc.exact.masks import counted_formulas
 from logicc.logic.connectives import CONNECTIVES
 from logicc.tnorms.families import SProductTNorm
 from logicc.tnorms.operators import EXCLUSIVE_CASES, PRODUCT
@@ -55,9 +56,13 @@ def least_cases(formulas: Sequence[Node]) -> list[tuple[Node, int]] | None:
         elif isinstance(node, Quantifier) and _is_plain(node):
             needs.append((t.case_count(node.over), (k or 0) + 1))
             stack.append((node.body, crossed.union(node.over)))
-        elif not (isinstance(node, Comparison) and node.graded is False and _has_rows(node)):
+        elif not _is_evidence(node):
             return None
     return needs if all(map(_are_distinct, grouped(atoms, lambda atom: atom.source).values())) else None
+
+
+def _is_evidence(node: Node) -> bool:
+    return isinstance(node, Comparison) and node.graded is False and _has_rows(node) and not counted_formulas(node)
 
 
 def _is_plain(node: Quantifier) -> bool:

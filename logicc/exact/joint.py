@@ -35,7 +35,8 @@ _FEW_RULES = 20  # up to which looking for a conflict is not worth loading the s
 _SHORT, _MANY_STATES = 8, 256  # so few steps reach few of so many states, and are better compiled one by one
 _QUOTED = 30  # rules in a message
 _NODES_PER_SECOND = 50_000  # in the largest of a compilation's attempts
-_latest: dict[Any, Any] = {}  # the loss and each query have plans of their own, but ground to the same formula
+# The loss and each query have plans of their own, but ground to the same formula.
+_latest: list[tuple[object, Sums | None]] = []
 
 
 class Purpose(Enum):
@@ -100,12 +101,13 @@ class JointFormula:
     ) -> None:
         self.grounders = [expansion.formula(formula, None) for formula in formulas]
         self.scorers = [class_terms.score(expansion, score, None) for score in scores]
-        self.rules, self.purpose, self.families = rules, purpose, list(expansion.families.values())
+        sources = expansion.sources
+        self.rules, self.purpose, self.families = rules, purpose, list(sources.families.values())
         self.names = _names(self.families)
-        self.fixed = [table for table in expansion.tables if table.fixed]
-        self.data = [table for table in expansion.tables if not table.fixed]
-        self.sizes = list(dict.fromkeys([*expansion.sizes, *[s for table in self.fixed for s in sizes_under(table)]]))
-        self.lengths = list(expansion.lengths) if purpose is not Purpose.COUNTING else []
+        self.fixed = [table for table in sources.tables if table.fixed]
+        self.data = [table for table in sources.tables if not table.fixed]
+        self.sizes = list(dict.fromkeys([*sources.sizes, *[s for table in self.fixed for s in sizes_under(table)]]))
+        self.lengths = list(sources.lengths) if purpose is not Purpose.COUNTING else []
         self.chains: list[_ForAnyLength] = []
         self.compiled = Cache(8 if self.data else _KEPT)
 
@@ -187,15 +189,14 @@ class JointFormula:
         is_brief = self.purpose is Purpose.ONLY_DECODING and solver.is_installed()
         nodes = limits.diagram_nodes / (10 if is_brief else 1)
         key = (*map(tuple, (ground.entries, ground.keys, ground.sizes, ground.evidence, formulas, scores)), nodes)
-        if key not in _latest:
-            sums = _sums(ground, formulas, scores, nodes)
+        found = [sums for known, sums in _latest if known == key]
+        sums = found[0] if found else _sums(ground, formulas, scores, nodes)
+        if not found:
             if sums is None and solver.is_installed() and solver.conflicts(ground, formulas, 1.0):
                 sums = Sums(ZERO)
-            for old in list(_latest)[:-1]:
-                del _latest[old]
-            _latest[key] = sums
-        if _latest[key] is not None:
-            return Form(self.families, ground.keys, _latest[key])
+            _latest[:] = *_latest[-1:], (key, sums)
+        if sums is not None:
+            return Form(self.families, ground.keys, sums)
         if not (may_solve and solver.is_installed()):
             raise too_large("The exact form of these rules")
         return Form(self.families, ground.keys, None, model=solver.Model(ground, formulas, scores))

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.formulas import Atom, subformulas
-from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.aggregates import Aggregated, TruthOf
+from logicc.compiler.graph.formulas import Atom, Comparison, subformulas
+from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.runtime import kernels
 
 Reading = tuple[tuple[int, Node], ...]  # the dimensions that an atom reads through a mask, each with that mask
@@ -41,15 +42,26 @@ class MaskedTables:
         return tuple([i.indices[-1] if dim in dims and t.is_kept_position(i) else i for dim, i in enumerate(indices)])
 
 
-def graded_atoms(formulas: Sequence[Node]) -> list[Atom]:
-    """The atoms outside guards, each once."""
-    found = dict.fromkeys(formulas)
-    waiting = list(found)
-    for node in waiting:
-        fresh = [part for part in dict.fromkeys(subformulas(node)) if part not in found]
-        found.update(dict.fromkeys(fresh))
-        waiting += fresh
-    return [node for node in waiting if isinstance(node, Atom)]
+def counted_parts(node: Comparison) -> list[Node]:
+    """The aggregates in a comparison, and the formulas that count as numbers."""
+    parts = walk([node.left, node.right], lambda part: isinstance(part, t.Calc | Aggregated))
+    return [part for part in parts if isinstance(part, TruthOf | Aggregated)]
+
+
+def counted_formulas(node: Comparison) -> list[Node]:
+    return [part.formula for part in counted_parts(node) if isinstance(part, TruthOf)]
+
+
+def graded_parts(formulas: Sequence[Node]) -> list[Node]:
+    """The formulas and all that is in them outside guards, each once."""
+    found = list(dict.fromkeys(formulas))
+    seen = set(found)
+    for node in found:
+        for part in counted_formulas(node) if isinstance(node, Comparison) else subformulas(node):
+            if part not in seen:
+                seen.add(part)
+                found.append(part)
+    return found
 
 
 def unstacked(source: Node, indices: tuple[Node, ...]) -> Iterator[tuple[Node, tuple[Node, ...]]]:

@@ -25,14 +25,15 @@ from logicc.compiler.runtime.signature import Mode
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.semantics.meanings import Meanings
 from logicc.errors import LogicError
-from logicc.exact import class_terms, queries, variables
+from logicc.exact import class_terms, counting, queries, variables
 from logicc.exact.expansion import Expansion
 from logicc.exact.independence import Independent, least_cases
 from logicc.exact.joint import JointFormula, Purpose
-from logicc.exact.masks import MaskedTables, graded_atoms
+from logicc.exact.masks import MaskedTables, graded_parts
 from logicc.exact.model_calls import refuse_overlapping_calls
 from logicc.exact.problem import Problem, where_kept
 from logicc.exact.queries import count_models
+from logicc.exact.sources import Sources
 from logicc.exact.steps import Timeline
 from logicc.exact.variables import Family
 from logicc.tnorms.families import GodelTNorm
@@ -52,19 +53,21 @@ class _Joint:
         self.axes, self.rows, row = axes, axes[0].size if axes else None, axes[0] if axes else None
         own, scored = ([on_kept_rows(r) if keep_free else _closed(r) for r in part] for part in (rules, scores))
         self.formulas = [*own, *scored]
-        atoms = graded_atoms(self.formulas)
+        parts = graded_parts(self.formulas)
+        atoms = [part for part in parts if isinstance(part, Atom)]
         refuse_overlapping_calls(atoms)
         masked = MaskedTables(atoms)
-        timeline = Timeline(self.formulas, masked, row)
-        self.has_only_masks = timeline.has_only_masks(self.formulas)
-        self.expansion = Expansion(meanings, row, masked, timeline, class_terms.of_classes)
-        self.grounding = grounding = JointFormula(self.expansion, own, scored, [rule.stated for rule in rules], purpose)
+        timeline = Timeline(atoms, masked, row)
+        self.has_only_masks = timeline.has_only_masks(parts)
+        self.sources = Sources(meanings, row, masked, timeline)
+        expansion = Expansion(self.sources, class_terms.of_classes, counting.compared)
+        self.grounding = grounding = JointFormula(expansion, own, scored, [rule.stated for rule in rules], purpose)
         if grounding.fixed:
             mode = Mode(torch.device("cpu"), torch.float64, False)
             grounding.fixed_tables = Plan(grounding.fixed, mode, grounding.sizes).run
         for family in grounding.families:
             family.class_dim = goal.environment.class_dims.get(family.label[0], -1) if family.label else -1
-        self.places = t.whole(kernels.together, *[self.expansion.places.get(f) for f in grounding.families])
+        self.places = t.whole(kernels.together, *[self.sources.places.get(f) for f in grounding.families])
         sizes = t.Size(kernels.together, tuple(grounding.sizes), None)
         self.compiled = t.Once(grounding, (sizes, *grounding.data), None)
 
@@ -76,7 +79,7 @@ class _Joint:
             family.hides = ("masks" if self.has_only_masks else "nan") if family.guarded else None
             return tensor
         if family.guarded and self.has_only_masks:
-            tensor = t.Same(where_kept, (tensor, t.const(family), self.expansion.places[family]), None)
+            tensor = t.Same(where_kept, (tensor, t.const(family), self.sources.places[family]), None)
         elif family.guarded:
             tensor = t.Same(variables.cleaned, (tensor, t.const(family.reading)), None)
         tensor = t.Same(truths.checked_truths, (tensor, t.Context("checks")), family.site)
@@ -87,12 +90,13 @@ class _Joint:
     def problem(self) -> Node:
         tensors = map(self.tensor, self.grounding.families)
         problem = t.whole(Problem, self.compiled, self.rows, self.places, t.as_tensor(0.0), *tensors)
-        return t.after(self.expansion.checks, problem) if self.expansion.checks else problem
+        return t.after(self.sources.checks, problem) if self.sources.checks else problem
 
     def poison(self) -> Node | None:
         """0, unless a case that a guard keeps has NaN; a value out of range there raises. Gödel's logic finds out."""
-        guarded = [f for f in self.formulas if any(isinstance(node, Atom) and node.guarded for node in walk([f]))]
-        if self.has_only_masks or not guarded:
+        formulas = () if self.has_only_masks else self.formulas
+        guarded = [f for f in formulas if any(isinstance(node, Atom) and node.guarded for node in walk([f]))]
+        if not guarded:
             return None
         normal = Normaliser(GodelTNorm().operators(), 1).normal(Connective("and", tuple(guarded), None))
         return b.mul(b.detach(self.meanings.graded.truth(normal, None)), 0.0)
@@ -112,7 +116,7 @@ def _refuse_conflict(grounding: JointFormula, needs: tuple[int, ...], sizes: tup
 def joint_probability(goal: Goal, meanings: Meanings, rules: Sequence[Resolved], keep_free: bool) -> Node:
     needs = None if goal.scores or any(rule.free for rule in rules) else least_cases([rule.node for rule in rules])
     if needs is not None:
-        refuse_overlapping_calls(graded_atoms([rule.node for rule in rules]))
+        refuse_overlapping_calls([a for a in graded_parts([r.node for r in rules]) if isinstance(a, Atom)])
         shared_batch(goal, rules)
         meanings.notes["no atom stands twice, so the product gives the exact probability"] = None
         if needs and not meanings.is_traced:

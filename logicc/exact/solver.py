@@ -79,7 +79,7 @@ class _Encoding:
         kind, first, *rest = self.ground.entries[formula]
         if kind == "or":
             self.model.add_bool_or([self.literal(part) for part in first])
-        elif kind == "count" and rest[1] == 1:
+        elif kind == "count" and rest[1] == max(rest[2]) == 1:
             (self.model.add_exactly_one if rest[0] else self.model.add_at_most_one)(map(self.literal, first))
         elif kind in ("count", "linear"):
             self.model.add_linear_expression_in_domain(*self.arithmetic(kind, first, *rest))
@@ -92,7 +92,8 @@ class _Encoding:
     def arithmetic(self, kind: str, terms: Sequence[Any], *rest: Any) -> tuple[Any, Any]:
         """An expression, and the values of it for which the formula holds."""
         if kind == "count":
-            return self.sat.LinearExpr.sum([self.literal(part) for part in terms]), self.sat.Domain(*rest)
+            literals = [self.literal(part) for part in terms]
+            return self.sat.LinearExpr.weighted_sum(literals, rest[2]), self.sat.Domain(*rest[:2])
         reach = sum([abs(factor) * self.ground.sizes[variable] for variable, factor in terms]) + abs(rest[1])
         if reach >= 2**62:
             raise LimitError("The solver computes with 64-bit integers, and these rules have larger numbers.")

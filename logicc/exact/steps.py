@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from logicc.compiler.graph import tensors as t
+from logicc.compiler.graph.aggregates import Aggregated
 from logicc.compiler.graph.formulas import (
     CATEGORICAL,
     Atom,
@@ -15,13 +16,12 @@ from logicc.compiler.graph.formulas import (
     Connective,
     Known,
     Quantifier,
-    subformulas,
 )
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.graph.reindexing import difference, linear_form
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.runtime import kernels
-from logicc.exact.masks import MaskedTables, graded_atoms, unstacked
+from logicc.exact.masks import MaskedTables, counted_parts, unstacked
 
 Form = dict[Node, int]  # a sum of terms, each with its coefficient
 FURTHEST = 64  # steps that a chain may look ahead, or tell apart at either end
@@ -96,10 +96,10 @@ MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 class Timeline:
     """For each table, the first dimension that a quantifier of no fixed length walks; and those quantifiers' axes."""
 
-    def __init__(self, formulas: Sequence[Node], masked: MaskedTables, row: Axis | None) -> None:
+    def __init__(self, atoms: Sequence[Atom], masked: MaskedTables, row: Axis | None) -> None:
         self.memo: dict[object, object] = {}
         walks: list[tuple[Node, int, Axis]] = []
-        for atom in graded_atoms(formulas):
+        for atom in atoms:
             for source, indices in unstacked(atom.source, atom.indices) if atom.reading != "crisp" else ():
                 places = masked.indices(atom, source, indices)[: len(indices) - (atom.reading in CATEGORICAL)]
                 for dim, index in enumerate(places):
@@ -145,10 +145,11 @@ class Timeline:
             return is_plain and all(map(self.is_positional, (*node.guards, node.body)))
         return isinstance(node, Known) or isinstance(node, Connective) and all(map(self.is_positional, node.operands))
 
-    def has_only_masks(self, formulas: Sequence[Node]) -> bool:
-        """Whether masks are all that could hide a bad value from the rules."""
-        nodes = list(walk(formulas, lambda node: bool(subformulas(node))))
+    def has_only_masks(self, nodes: Sequence[Node]) -> bool:
+        """Whether masks are all that could hide a bad value from the rules, whose `graded_parts` these are."""
+        sums = [part for node in nodes if isinstance(node, Comparison) for part in counted_parts(node)]
         guards = [guard for node in nodes if type(node) is Quantifier for guard in node.guards]
+        guards += [guard for part in sums if isinstance(part, Aggregated) for guard in part.cases.guards]
         atoms = [node for node in nodes if isinstance(node, Atom) and node.guarded]
         return all(map(self.is_positional, guards)) and all(any(map(t.is_kept_position, a.indices)) for a in atoms)
 
