@@ -1,6 +1,6 @@
-"""Exact inference on one thread: the CRF beside pytorch-crf, compiling beside PySDD, and large rule sets.
+"""Exact inference on one thread: beside pytorch-crf, KLay and PySDD, and on large rule sets.
 
-    python -m benchmarks.structure [crf] [compiling] [large] [--ontology parents.csv] [--cnf FILE]
+    python -m benchmarks.structure [crf] [klay] [compiling] [large] [--ontology parents.csv] [--cnf FILE]
 
 Times are the process's CPU time, the best of several turns. The sides must agree in value.
 """
@@ -10,12 +10,15 @@ import csv
 import itertools
 import random
 import time
+from functools import partial
+from unittest import mock
 
 import torch
 
 import logicc as lc
 from benchmarks import harness
 from benchmarks.sides import circuits, clauses
+from benchmarks.workloads import exact
 from logicc.exact import joint
 
 SIGMOID, SOFTMAX = lc.Predicate(activation="sigmoid"), lc.Predicate(activation="softmax")
@@ -30,6 +33,14 @@ def cpu_seconds(run):
 
 def best_of(turns, *sides):
     return [min(own) for own in zip(*[[cpu_seconds(side) for side in sides] for _ in range(turns)])]
+
+
+def best_in_bursts(turns, *sides):
+    """A short step runs several times in each turn, since the side before it has taken over the processor's caches."""
+    repeats = [max(1, min(10, int(0.01 / seconds))) for seconds in best_of(1, *sides)]
+    turn = [side for side, count in zip(sides, repeats) for _ in range(count)]
+    times = iter(best_of(turns, *turn))
+    return [min(itertools.islice(times, count)) for count in repeats]
 
 
 def _crf_row(tags, tokens):
@@ -55,7 +66,7 @@ def _crf_row(tags, tokens):
         torch.no_grad()(lambda logits, gold, mask, labels: ours.decode(logits, mask)),
         torch.no_grad()(lambda logits, gold, mask, labels: theirs.decode(logits, mask)),
     ]
-    loss, other, decoding, its = best_of(24 if tags**2 * tokens < 2e5 else 5, *map(each_length_in_turn, steps))
+    loss, other, decoding, its = best_in_bursts(12 if tags**2 * tokens < 2e5 else 4, *map(each_length_in_turn, steps))
     print(
         f"| {tags} | {tokens} | {loss * 1e3:.2f} | {other / loss:.1f}× | {decoding * 1e3:.2f} | {its / decoding:.1f}× |"
     )
@@ -67,41 +78,70 @@ def crf(arguments):
         _crf_row(tags, tokens)
 
 
+def klay(arguments):
+    """The floor is an autograd function that reads each input once, and computes nothing."""
+    print("| rules | step, ms | KLay takes | KLay over the floor |")
+    options = harness.Options(cnf=arguments.cnf)
+    with mock.patch.object(exact, "deeplog", None):
+        for workload in itertools.chain(*[harness.workloads(make, options) for make in exact.WORKLOADS]):
+            if "KLay" in harness.with_floor(workload).sides:
+                torch.testing.assert_close(workload.value("logicc"), workload.value("KLay"), rtol=1e-3, atol=0)
+                steps = [partial(workload.step, side) for side in ("logicc", "KLay", harness.FLOOR)]
+                ours, theirs, floor = best_in_bursts(20 if workload.name.endswith(" 64") else 5, *steps)
+                print(
+                    f"| {workload.name} | {ours * 1e3:.3f} | {theirs / ours:.1f}× | {theirs / floor:.0f}× |", flush=True
+                )
+
+
 def _colourings(nodes):
     cnf = [clause for node in range(nodes) for clause in circuits.exactly_one(range(3 * node + 1, 3 * node + 4))]
     return cnf + [[-3 * node - c, -3 * ((node - 1) // 2) - c] for node in range(1, nodes) for c in (1, 2, 3)]
 
 
-def _compiling_row(name, cnf):
-    """Whole times are from the clauses to a circuit that runs. The kernel is the same for all, and is there already."""
-    count, spent, compile_sums = clauses.width(cnf), [], joint._sums
-    text, labels, logits = clauses.as_text(cnf), clauses.labels(count), torch.randn(64, count, requires_grad=True)
+def _compiling_row(name, cnf, make, *positional, **bindings):
+    """`make` gives the loss, and the peers get the clauses as numbers. The circuits' kernel is there already."""
+    count, spent, reading, compile_sums = clauses.width(cnf), [], [], joint._sums
 
-    def timed(*given):
+    def timed(times, function, *given):
         start = time.process_time()
-        found = compile_sums(*given)
-        spent.append(time.process_time() - start)
+        found = function(*given)
+        times.append(time.process_time() - start)
         return found
 
     def ours():
         joint._latest.clear()
-        lc.logic_to_loss(text, labels, mode="semantic")(logits)
+        timed(reading, make)(*positional, **bindings)
 
-    joint._sums = timed
-    sides = [lambda shape=shape: circuits.klay_module(cnf, count, shape, ()) for shape in circuits.VTREES[:2]]
-    sides += [lambda shape=shape: circuits.sdd_of(cnf, count, shape) for shape in circuits.VTREES[:2]]
-    whole, *theirs = best_of(4, ours, *sides)
-    joint._sums = compile_sums
-    print(f"| {name} |", *[f"{own * 1e3:.1f} |" for own in (min(spent), min(theirs[2:]), whole, min(theirs[:2]))])
+    sides = [partial(circuits.sdd_of, cnf, count, shape) for shape in circuits.VTREES[:2]]
+    sides += [partial(circuits.klay_module, cnf, count, shape, ()) for shape in circuits.VTREES[:2]]
+    with mock.patch.object(joint, "_sums", partial(timed, spent, compile_sums)):
+        whole, *theirs = best_of(4, ours, *sides)
+    alone = f"{min(spent) * 1e3:.1f}" if spent else "none"
+    times = min(theirs[:2]), min(reading), whole, min(theirs[2:])
+    print(f"| {name} | {alone} |", *[f"{own * 1e3:.1f} |" for own in times], flush=True)
 
 
 def compiling(arguments):
-    print("| clauses | circuit alone, ms | PySDD alone | from text to the first loss | PySDD and KLay |")
+    print(
+        "| rules | circuit alone, ms | PySDD alone | reading the text | from text to the first loss | PySDD and KLay |"
+    )
+    one_of, (text, symbols, tree) = circuits.exactly_one(range(1, 101)), exact.hierarchy()
+    semantic = partial(partial, lc.logic_to_loss, mode="semantic")
+    _compiling_row("exactly one of 100", one_of, semantic("exactly 1 i: Y(i)", {"Y": SIGMOID}), Y=torch.randn(64, 100))
+    _compiling_row("hierarchy of 500", tree, semantic(text, symbols), Y=torch.randn(64, 500))
+    for digits in (1, 4):
+        cnf, inputs = circuits.addition(digits), exact.sum_inputs(64, digits)
+        _compiling_row(f"{digits}-digit addition", cnf, partial(exact.sum_rule, digits), **inputs)
     chance = random.Random(0)
-    _compiling_row("243 clauses", clauses.road_like(arguments.cnf))
-    _compiling_row("hierarchy of 100", [[-i, chance.randint(max(1, i - 8), i - 1)] for i in range(2, 101)])
-    _compiling_row("colourings of a tree of 15", _colourings(15))
-    _compiling_row("exactly one of 100, pair by pair", circuits.exactly_one(range(1, 101)))
+    for name, cnf in {
+        "colourings of a tree of 15": _colourings(15),
+        "a hierarchy of 100": [[-i, chance.randint(max(1, i - 8), i - 1)] for i in range(2, 101)],
+        "41 labels": clauses.road_like(arguments.cnf),
+        "exactly one of 100": one_of,
+    }.items():
+        count = clauses.width(cnf)
+        make = semantic(clauses.as_text(cnf), clauses.labels(count))
+        _compiling_row(f"{name}, as {len(cnf):,} clauses", cnf, make, torch.randn(64, count))
 
 
 def _first_and_later(name, text, predicates, query="loss", mode="semantic", **bindings):
@@ -164,7 +204,7 @@ def large(arguments):
 
 
 def main():
-    parts = {"crf": crf, "compiling": compiling, "large": large}
+    parts = {"crf": crf, "klay": klay, "compiling": compiling, "large": large}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}")
     parser.add_argument("--ontology", help="Gene Ontology as lines of child,parent")

@@ -49,7 +49,8 @@ def exact_clauses(options):
     yield Workload("243 clauses, decoding 1,024", {"logicc": lambda: rule.decode(logits).sum()}, [], "semantic")
 
 
-def exact_hierarchy(options):
+def hierarchy():
+    """Its rule, the rule's symbols, and its clauses."""
     chance, pairs = random.Random(0), []
 
     def grow(parent, size):  # numbered depth first, which is the peers' best order
@@ -62,7 +63,11 @@ def exact_hierarchy(options):
     grow(0, 499)
     symbols = {"Y": lc.Predicate(activation="sigmoid"), "Parent": pairs}
     cnf = [[-child - 1, parent + 1] for child, parent in pairs]
-    yield from coins("hierarchy of 500", "forall (c, p) in Parent: Y(c) -> Y(p)", symbols, cnf, options.scale)
+    return "forall (c, p) in Parent: Y(c) -> Y(p)", symbols, cnf
+
+
+def exact_hierarchy(options):
+    yield from coins("hierarchy of 500", *hierarchy(), options.scale)
 
 
 def sum_rule(digits):

@@ -44,11 +44,8 @@ def test_weights_of_any_size(scale, tolerance, rules, limits):
 
 def test_logits_that_are_not_contiguous_on_two_threads(limits, monkeypatch):
     monkeypatch.setattr(launch, "_ENTRIES_PER_THREAD", 1)
-    torch.set_num_threads(2)
-    try:
-        check(tagger(1), torch.randn(9, 5, 35).permute(2, 1, 0), limits, 2e-5)
-    finally:
-        torch.set_num_threads(1)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    check(tagger(1), torch.randn(9, 5, 35).permute(2, 1, 0), limits, 2e-5)
 
 
 @pytest.mark.parametrize("is_deterministic", [False, True])
