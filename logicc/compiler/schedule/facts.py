@@ -14,7 +14,7 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.normal.joins import mean_matches
 
-_USUAL_BATCH = 4  # a batch is taken to have at least this many rows, since a later one may
+_USUAL_BATCH = 2  # a batch is taken to have at least this many rows, since a later one may
 
 
 class Form(NamedTuple):
