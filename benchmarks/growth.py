@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import harness
-from benchmarks.workloads import images, large_domains, queries, untuned
+from benchmarks.workloads import images, large_domains, queries, tasks, untuned
 
 
 @dataclass
@@ -50,7 +50,7 @@ def main():
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler logs each start and stop
     harness.prepare(threads=1)
     print("| workload | time grows | memory grows | peak MB | time against hand-written |\n|---|--:|--:|--:|--:|")
-    for make in [*untuned.WORKLOADS, *images.WORKLOADS, *large_domains.WORKLOADS, *queries.WORKLOADS]:
+    for make in [*untuned.WORKLOADS, *images.WORKLOADS, *large_domains.WORKLOADS, *queries.WORKLOADS, *tasks.WORKLOADS]:
         if sys.argv[1:] and make.__name__ not in sys.argv[1:]:
             continue
         groups = defaultdict(list)
