@@ -15,6 +15,7 @@ from logicc.compiler.planner import build_plan
 from logicc.compiler.render.regions import Runner
 from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.blocks import Step
+from logicc.compiler.runtime.entries import TensorEntry
 from logicc.compiler.runtime.signature import Inputs
 from logicc.grounding.undisturbed import undisturbed
 from logicc.logic.tree import Expr
@@ -32,11 +33,20 @@ class Explanation(str):
 class _Names:
     """Short names for the axes, sizes and whole tensors of a plan."""
 
-    def __init__(self, variables: dict[Any, str]) -> None:
-        self.variables = variables
+    def __init__(self, variables: dict[Any, str], bindings: dict[int, str]) -> None:
+        self.variables, self.bindings = variables, bindings
         self.given: dict[Node, str] = {}
 
+    def of_binding(self, node: Node | None) -> str | None:
+        if isinstance(node, t.Table):
+            return self.of_binding(node.tensor)
+        if isinstance(node, t.Input):
+            return self.bindings.get(node.slot)
+        return node.name if isinstance(node, t.Unbound) else None
+
     def __call__(self, node: Node) -> str:
+        if binding := self.of_binding(node):
+            return binding
         if node not in self.given:
             name = (
                 _label(node.tag, self.variables)
@@ -50,11 +60,17 @@ class _Names:
         return self.given[node]
 
 
+def _is_of_sizes(step: Step) -> bool:
+    return isinstance(step.node, t.Size) or step.node is None and step.function is kernels.together
+
+
 def _title(step: Step, bound: bool) -> str:
     if isinstance(step.function, Runner):
         return step.function.ran if bound else "kernel" if step.function.target else "torch"
     if isinstance(step.node, t.Call):
         return "call model"
+    if isinstance(step.node, t.Output):
+        return "its output"
     return getattr(step.function, "__name__", type(step.function).__name__).strip("_").replace("_", " ")
 
 
@@ -105,8 +121,9 @@ def explain(owner: Any, key: Any, inputs: Inputs, bound: bool) -> Explanation:
     lines += [f"  {_head(expr)}, for {expr}" for expr in list(outputs.values())[::-1][:_MOST_STEPS]]
     rewrites = [*plan.notes, *[note for goal in plan.goals for note in goal.normaliser.notes]]
     lines += [f"Rewrites: {'' if rewrites else 'none'}".rstrip(), *[f"  {note}" for note in dict.fromkeys(rewrites)]]
-    steps = [step for step in plan.block.steps if not isinstance(step.node, t.Size)]
-    name_of = _Names(names)
+    entries = [item for goal in plan.goals for item in goal.environment.entries.items()]
+    name_of = _Names(names, {own.slot: name for name, own in entries if isinstance(own, TensorEntry)})
+    steps = [step for step in plan.block.steps if not (_is_of_sizes(step) or name_of.of_binding(step.node))]
     lines.append(f"Steps: {len(steps)}")
     for number, step in enumerate(steps[:_MOST_STEPS], 1):
         result = f"{name_of(step.node)} = " if step.node else ""

@@ -283,12 +283,12 @@ def operands_of(node: Node) -> Iterable[Node]:
     return node.children if isinstance(node, OWN_NODES) else ()
 
 
-def nodes_under(roots: Iterable[Node]) -> list[Node]:
+def nodes_under(roots: Iterable[Node], operands: Callable[[Node], Iterable[Node]] = operands_of) -> list[Node]:
     """The nodes of a region, each after its operands."""
     found = dict.fromkeys(roots)
     waiting = list(found)
     for node in waiting:
-        for child in operands_of(node):
+        for child in operands(node):
             if child not in found:
                 found[child] = None
                 waiting.append(child)

@@ -1,4 +1,4 @@
-"""A region as text, with one line for each node. Its free axes stand in brackets."""
+"""A region as text, with one line for each node that a kernel usually computes. Its free axes stand in brackets."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from logicc.compiler.ir.nodes import (
     Stepwise,
     Table,
     nodes_under,
+    operands_of,
 )
 
 _SIGNS = {
@@ -49,6 +50,8 @@ class _Printer:
 
     def formula(self, node: Node) -> str | None:
         match node:
+            case Apply(Op.RARELY, (test, _, usual)):
+                return f"{self.name(usual)}, or a slower form in the rare cases where {self.name(test)}"
             case Apply(op, operands) if op in _SIGNS:
                 return f" {_SIGNS[op]} ".join(map(self.name, operands))
             case Apply(op, operands):
@@ -67,23 +70,27 @@ class _Printer:
                 return f"torch({self.listed(operands)}{' ' + self.cases(over, guard) if over else ''})"
             case Part(whole, position):
                 return f"{self.name(whole)}.{position}"
-            case Stepwise(recurrence, at_once):
-                return f"{self.name(recurrence)} in a kernel, or {self.name(at_once)} in torch"
         return None
 
     def add(self, node: Node) -> None:
-        if isinstance(node, Apply) and node.op is Op.REAL:  # a change of type is not worth a line
-            self.names[node] = self.name(node.operands[0])
+        if isinstance(node, Stepwise) or isinstance(node, Apply) and node.op is Op.REAL:  # neither is worth a line
+            self.names[node] = self.name(node.children[0])
         elif formula := self.formula(node):
             self.names[node] = f"v{len(self.lines)}"
             axes = f"[{self.listed(t.in_order(node.axes))}]" if node.axes else ""
             self.lines.append(f"{self.names[node]}{axes} = {formula}")
 
 
+def _usual_operands(node: Node) -> Iterable[Node]:
+    if isinstance(node, Stepwise):
+        return [node.recurrence]
+    return node.operands[::2] if isinstance(node, Apply) and node.op is Op.RARELY else operands_of(node)
+
+
 def printed(region: Region, name_of: Callable[[Node], str]) -> list[str]:
     """`name_of` names an axis, a size or a whole tensor."""
     printer = _Printer(name_of)
-    for node in nodes_under(region.children):
+    for node in nodes_under(region.children, _usual_operands):
         printer.add(node)
     result = printer.name(region.body)
     if isinstance(region, Ranking):
