@@ -195,7 +195,7 @@ def test_float_comparisons(name):
     check_rules_about("floats", name, shifted(SEEDS, 80_000 + 1000 * list(BACK_ENDS).index(name)))
 
 
-@pytest.mark.parametrize("subject", ["long_exists", "exclusive", "long_conclusion"])
+@pytest.mark.parametrize("subject", ["long_exists", "long_premise", "exclusive", "long_conclusion"])
 def test_the_exceptions_of_the_default(subject):
     check_rules_about(subject, "product", shifted(SEEDS[::2], 90_000))
 

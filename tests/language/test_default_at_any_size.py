@@ -134,7 +134,7 @@ def test_a_long_exists_learns():
     assert compile_logic("exists t: P(t)", TABLES)(P=logits, return_boolean=True)
 
 
-def test_only_what_is_to_be_made_true_is_scored_on_its_best_cases():
+def test_which_quantifiers_are_scored_on_their_best_cases():
     a, p = noise(3), noise(3, 5, 6, seed=1) - 2
     truths = p.sigmoid().flatten(1)
     best, every = any_of(truths.topk(4).values), any_of(truths)
@@ -146,9 +146,22 @@ def test_only_what_is_to_be_made_true_is_scored_on_its_best_cases():
         same(truth(text), best, p)
     same(truth("~exists i, j: P(i, j)"), 1 - every, p)
     same(truth("(forall i, j: ~P(i, j)) -> false"), best, p)
-    both_ways = (best / a.sigmoid()).clamp(max=1) * (a.sigmoid() / every).clamp(max=1)
+    both_ways = (best / a.sigmoid()).clamp(max=1) * (a.sigmoid() / best).clamp(max=1)
     same(truth("A <-> exists i, j: P(i, j)"), both_ways, a, p)
     same(compile_logic("exists i, j: P(i, j)", TABLES, tnorm="s-product")(P=p), every, p)
+
+
+@pytest.mark.parametrize("premise", ["(exists t: P(t))", "~(forall t: ~P(t))", "(at_least 1 t: P(t)) & true"])
+def test_a_long_premise_is_no_truer_than_its_best_cases(premise):
+    """Under the plain product, 200 unlikely cases would make it certain, and would have no gradient."""
+    p, q, y = noise(3, 200, spread=0.3) - 3, noise(3, seed=1) - 2, noise(3, seed=2)
+    best = any_of(p.sigmoid().topk(4).values)
+    rule = logic_to_loss(f"{premise} -> Q", TABLES)
+    same(rule(P=p, Q=q), (best.log() - logsigmoid(q)).relu().sum(), p, q)
+    assert rule(P=p, Q=torch.zeros(3)) == 0
+    same(logic_to_loss(f"{premise} -> y >= 5", TABLES)(P=p, y=y), (best * (5 - y)).sum(), p, y)
+    for labels in (torch.tensor([False, True, False]), torch.tensor([0.0, 1, 0])):  # here every case has its loss
+        same(logic_to_loss(f"{premise} -> L", TABLES)(P=p, L=labels), -logsigmoid(-p[::2]).sum(), p)
 
 
 @pytest.mark.parametrize("text", ["at_least 2 t where M(t): P(t)", "~at_most 1 t where M(t): P(t)"])

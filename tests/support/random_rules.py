@@ -73,6 +73,12 @@ class Generator(rf.Generator):
         nested = inner(j, body, where=where)
         return outer(i, ~nested if self.random.random() < 0.3 else nested)
 
+    def long_premise(self, scope, depth):
+        i, long = self.variable(), self.long_exists(scope, 0)
+        premise = self.random.choice([long, ~long, lc.And(long, self.atom(scope)), lc.Or(long, self.atom(scope))])
+        conclusions = [self.inner(scope, depth), lc.Variable("y") <= 0, lc.AtMost(1, i, self.atom([*scope, i], i))]
+        return lc.Implies(premise, self.random.choice([self.atom(scope), *conclusions]))
+
     def exclusive(self, scope, depth):
         row = self.index(scope)
         softmaxes = [lc.Symbol("B"), lambda index: lc.Symbol("S")(row, index)]

@@ -22,6 +22,7 @@ from reference_meanings import (
     sign_of,
 )
 
+IN_A_PREMISE = 2  # a factor on the goal, under which every quantifier is scored on its four deciding cases
 ONE, ZERO = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
 
 
@@ -139,6 +140,11 @@ def value(formula, logic, world, scope, goal):
     if kind in ("and", "or", "not"):
         return 1 - values[0] if kind == "not" else (logic.conjunction if kind == "and" else logic.disjunction)(values)
     a, b = values
+    if logic.name == "product" and kind in ("implies", "times"):
+        weighing = value(formula.parts[0], logic, world, scope, FALSE * IN_A_PREMISE)
+        if kind == "times":
+            return power(b, weighing if b > 0 else a)
+        return logic.implies(weighing, b) if b > 0 else 1 - a + weighing * b
     return power(b, a) if kind == "times" else logic.implies(a, b)
 
 
@@ -179,6 +185,7 @@ def by_distance(formula, values, logic, world, scope, goal):
         return None
     nearest = torch.stack([v for v, part in zip(values, formula.parts) if has_distance(part)]).amax()
     others = [part for part in formula.parts if not has_distance(part)]
+    goal = goal * IN_A_PREMISE if nearest > 0 else goal
     return power(nearest, 1 - value(join("or", *others), logic, world, scope, goal)) if others else nearest
 
 
@@ -198,13 +205,15 @@ def by_default(formula, logic, world, scope, goal):
         )
     if kind == "exists" and exclusive(found := nested_cases(formula, world, scope), logic, world, scope):
         return sum(values(found))
-    if (kind, goal) == ("exists", TRUE):
-        return probabilistic_or(best(all_cases(formula, True, logic, world, scope), 4))
-    if (kind, goal) == ("forall", FALSE):
-        return 1 - probabilistic_or(best(all_cases(formula, False, logic, world, scope), 4))
-    if formula.written is not None and (kind, goal) in (("at_least", TRUE), ("at_most", FALSE)):
+    if goal != {"exists": TRUE, "at_least": TRUE}.get(kind, FALSE) and abs(goal) != IN_A_PREMISE:
+        return None
+    if kind == "exists":
+        return probabilistic_or(best(all_cases(formula, True, logic, world, scope, goal), 4))
+    if kind == "forall":
+        return 1 - probabilistic_or(best(all_cases(formula, False, logic, world, scope, goal), 4))
+    if formula.written is not None and kind in ("at_least", "at_most"):
         k = formula.k + (kind == "at_most")
-        enough = logic.at_least(k, best(values(members(formula, world, scope), TRUE), k + 3))
+        enough = logic.at_least(k, best(values(members(formula, world, scope), abs(goal)), k + 3))
         return enough if kind == "at_least" else 1 - enough
     return None
 
@@ -219,7 +228,7 @@ def nested_cases(formula, world, scope):
     return [case for part, inner in members(formula, world, scope) for case in nested_cases(part, world, inner)]
 
 
-def all_cases(formula, positive, logic, world, scope):
+def all_cases(formula, positive, logic, world, scope, goal):
     """The truths of the cases of an `exists`, or of a negated `forall`, with directly nested ones as one."""
     found = []
     for part, inner in members(formula, world, scope):
@@ -228,9 +237,9 @@ def all_cases(formula, positive, logic, world, scope):
             part, sign = part.parts[0], not sign
         is_sum = part.kind == "exists" and exclusive(nested_cases(part, world, inner), logic, world, inner)
         if part.kind == ("exists" if sign else "forall") and not is_sum:
-            found += all_cases(part, sign, logic, world, inner)
+            found += all_cases(part, sign, logic, world, inner, goal)
         else:
-            truth = value(part, logic, world, inner, TRUE if sign else FALSE)
+            truth = value(part, logic, world, inner, abs(goal) * (TRUE if sign else FALSE))
             found.append(truth if sign else 1 - truth)
     return found
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from logicc.compiler.graph.formulas import PLAIN_ATOMS_AND_OR, Atom, Classes, Quantifier, kinds_in
-from logicc.compiler.graph.nodes import Node, remembered
+from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.normal import exclusion
 from logicc.compiler.normal.rewriting import (
+    FALSE,
     TRUE,
     aggregate_of,
     changed,
@@ -19,8 +20,9 @@ from logicc.compiler.normal.rewriting import (
     parts,
     with_parts,
 )
-from logicc.tnorms.operators import PROBABILISTIC_OR, PRODUCT, Operators
+from logicc.tnorms.operators import PROBABILISTIC_OR, PRODUCT, Operators, Residuum
 
+_WEIGHING = 2  # a goal times this is that of a part of a premise, whose truth says how hard its conclusion is enforced
 _NO_ALTERNATIVES = PLAIN_ATOMS_AND_OR | {"implies"}  # that could exclude each other, or be ranked
 
 
@@ -42,6 +44,12 @@ class Alternatives:
             return self.rewritten(expanded(node), goal)
         if kind == "or":
             return disjunction([self.group(group, goal) for group in exclusion.groups(flattened(node, "or"))])
+        if kind == "implies" and self.operators.implication == Residuum(lenient=True) and _is_learned(parts(node)[1]):
+            premise, conclusion = parts(node)
+            return with_parts(node, [self.premise(premise), self.rewritten(conclusion, goal)])
+        if kind == "unless":
+            costly, excuse = parts(node)
+            return with_parts(node, [self.rewritten(costly, goal), self.excuse(excuse)])
         plain = with_parts(node, map(self.rewritten, parts(node), goals_of_parts(node, goal)))
         if not isinstance(node, Quantifier) or not isinstance(plain, Quantifier):
             return plain
@@ -51,6 +59,19 @@ class Alternatives:
         if kind != "exists":
             return scored
         return self.added(exclusion.of_cases(self.merged(node), lambda part: self.rewritten(part, goal)), goal, scored)
+
+    def premise(self, node: Node) -> Node:
+        """Many cases that are each a little true would make it true, and enforce the conclusion though none holds.
+
+        Its falsity keeps them all: that is read where the conclusion is 0, and each case then has its own loss.
+        """
+        weighing, whole = self.rewritten(node, FALSE * _WEIGHING), self.rewritten(node, FALSE)
+        return whole if weighing is whole else connective("sides", weighing, negation(whole))
+
+    def excuse(self, node: Node) -> Node:
+        """The opposite of a premise."""
+        weighing, whole = self.rewritten(node, TRUE * _WEIGHING), self.rewritten(node, TRUE)
+        return whole if weighing is whole else connective("sides", whole, negation(weighing))
 
     def is_product(self, node: Quantifier) -> bool:
         return aggregate_of(node, self.operators).operator in (PRODUCT, PROBABILISTIC_OR)
@@ -73,12 +94,17 @@ class Alternatives:
         if found is None:
             return otherwise
         self.notes["alternatives that exclude each other add up"] = None
-        total = found.truth if goal == TRUE else connective("sides", found.truth, found.falsity())
+        total = found.truth if goal >= TRUE else connective("sides", found.truth, found.falsity())
         return total if found.test is None else connective("if", found.test, total, otherwise)
 
 
 def _unsigned(node: Node) -> Node:
     return _unsigned(parts(node)[0]) if kind_of(node) == "not" else node
+
+
+def _is_learned(node: Node) -> bool:
+    """Whether a formula may be anything but true or false."""
+    return any(isinstance(part, Atom) and part.reading != "crisp" for part in walk([node]))
 
 
 def _joined(outer: Quantifier, inner: Quantifier) -> Quantifier:
@@ -88,13 +114,14 @@ def _joined(outer: Quantifier, inner: Quantifier) -> Quantifier:
 
 def _on_best_cases(node: Quantifier, goal: int) -> Node:
     """Many cases that are each a little true would make it true, with no gradient left to make one of them so."""
-    if goal == TRUE and node.kind == "exists":
+    is_raised, is_lowered = (goal == own or abs(goal) == _WEIGHING for own in (TRUE, FALSE))
+    if is_raised and node.kind == "exists":
         return _best(node, node.body)
-    if goal == -TRUE and node.kind == "forall":
+    if is_lowered and node.kind == "forall":
         return negation(_best(node, negation(node.body)))
-    if goal == TRUE and node.kind == "at_least":
+    if is_raised and node.kind == "at_least":
         return changed(node, kind="best")
-    if goal == -TRUE and node.kind == "at_most" and node.k is not None:
+    if is_lowered and node.kind == "at_most" and node.k is not None:
         return negation(changed(node, kind="best", k=node.k + 1))
     return node
 

@@ -115,7 +115,8 @@ class Normaliser(Negation):
             case "unless":
                 return Unless(*parts)
             case "sides":
-                return Sides(*parts)
+                is_plain = self.negate(parts[0]) is parts[1]  # as where a premise has too few cases to leave any out
+                return parts[0] if is_plain else Sides(*parts)
         if node.kind in COUNTS and node.k is not None:
             return self.counted(node.kind, node.k, lambda op: Gate(op, parts, None, None), len(parts))
         return Gate(_operator(node.kind, node.k), parts, None, None)
