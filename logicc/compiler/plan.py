@@ -11,6 +11,7 @@ from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Ranking, Reduce, Region, nodes_under, rewritten
 from logicc.compiler.ir.verifier import verify
+from logicc.compiler.render.operators import InOperator
 from logicc.compiler.render.regions import Runner, is_column
 from logicc.compiler.render.torch.layout import Layout
 from logicc.compiler.render.torch.renderer import Renderer, real_of
@@ -183,7 +184,8 @@ class _Steps:
 
     def as_operator(self, region: Region, checks: Sequence[Node]) -> Step:
         device, dtype, given = self.mode.device, self.mode.dtype, _given([*checks, region])
-        eager = Plan([*checks, region], self.mode._replace(traced=False, objects=None), given, self.plain_term)
+        mode = self.mode._replace(traced=False, objects=None)
+        eager = Plan([*checks, region], mode, given, self.plain_term)
         read = set(walk([*checks, region], lambda node: not (_stays_in_graph(node) or isinstance(node, t.Size))))
         values = [self.whole(node) if node in read else self.emit(for_its_shape, self.whole(node)) for node in given]
         shape = self.emit(kernels.together, *[self.whole(axis.size) for axis in region.dims])
@@ -191,7 +193,9 @@ class _Steps:
         real = self.emit(
             real_of, dtype, *[value for node, value in zip(given, values) if not isinstance(node, t.Input)]
         )
-        return self.emit(as_operator, registered(lambda values: eager.run(values)[-1]), shape, device, real, *values)
+        return self.emit(
+            as_operator, registered(InOperator(eager.run, eager.block, mode)), shape, device, real, *values
+        )
 
     def closed(self, dims: Axes, term: Node) -> Step:
         term = self.plain_term(term)

@@ -1,0 +1,70 @@
+"""Times a loss with and without torch.compile: alone, and as what it adds to a model's training step.
+
+`x.sum()` in the place of the rules shows what entering a compiled graph costs, whatever the graph holds.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks import harness
+from logicc import Predicate, logic_to_loss
+
+Loss = Callable[[Tensor], Tensor]
+BIO = "forall t in Words: Tag(t, I) -> t > 0 & (Tag(t - 1, B) | Tag(t - 1, I))"
+
+
+def losses() -> Iterator[tuple[str, tuple[int, ...], Loss]]:
+    """Each with the shape of its logits."""
+    pets = Predicate(activation="sigmoid", classes=["cat", "dog", "animal"])
+    for rows in (64, 65_536):
+        yield f"two rules, batch {rows:,}", (rows, 3), logic_to_loss("cat | dog -> animal\n~(cat & dog)", pets)
+    tags, words = {"Tag": Predicate(activation="softmax", classes=["O", "B", "I"])}, torch.rand(32, 128) < 0.8
+    for name, mode in (("tag order", "tnorm"), ("exact tag order", "semantic")):
+        rule = logic_to_loss(BIO, tags, mode=mode)
+        yield f"{name}, 32 × 128", (32, 128, 3), lambda logits, rule=rule: rule(Tag=logits, Words=words)
+    some = logic_to_loss("exists t: P(t)", {"P": Predicate(activation="sigmoid")})
+    yield "exists, 64 × 200", (64, 200), lambda logits: some(P=logits)
+
+
+def timer(step: Callable[[], Tensor]) -> Callable[[int], float]:
+    step().backward()
+    return partial(harness.seconds, lambda: step().backward())
+
+
+def times(shape: tuple[int, ...], loss: Loss) -> dict[tuple[str, bool], float]:
+    """In ms, by step and by whether it is compiled."""
+    net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, shape[-1]))
+    logits, x, y = torch.randn(shape, requires_grad=True), torch.randn(*shape[:-1], 8), torch.rand(shape)
+
+    def training(with_rules: bool) -> Tensor:
+        found = net(x)
+        task = nn.functional.binary_cross_entropy_with_logits(found, y)
+        return task + 0.1 * loss(found) if with_rules else task
+
+    torch.compiler.reset()
+    steps = {"sum": lambda: logits.sum(), "alone": lambda: loss(logits)}
+    steps |= {"model": lambda: training(False), "both": lambda: training(True)}
+    timers = {}
+    for name, step in steps.items():
+        compiled = torch.compile(step, fullgraph=True)
+        torch.testing.assert_close(compiled(), step(), rtol=1e-4, atol=1e-4)
+        timers |= {(name, False): timer(step), (name, True): timer(compiled)}
+    return harness.in_turns(timers, 0.4)
+
+
+def main() -> None:
+    harness.prepare(1)
+    print("| µs a step | added to a model: eager | compiled | alone: eager | compiled | `x.sum()`: eager | compiled |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name, shape, loss in losses():
+        found = times(shape, loss)
+        added = [found["both", compiled] - found["model", compiled] for compiled in (False, True)]
+        others = [found[step, compiled] for step in ("alone", "sum") for compiled in (False, True)]
+        print(f"| {name} | " + " | ".join(f"{1000 * ms:,.0f}" for ms in (*added, *others)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
