@@ -179,5 +179,6 @@ def _words(logits: Tensor, mask: Tensor | None) -> Tensor:
 
 def _tags(decoded: Decoded | DecodedTensor) -> DecodedTensor:
     assert isinstance(decoded, Decoded)
-    vars(decoded["Tag"]).update(vars(decoded))
+    for name, flags in vars(decoded).items():
+        setattr(decoded["Tag"], name, flags)
     return cast(DecodedTensor, decoded["Tag"])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from inspect import Parameter
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -45,6 +46,11 @@ WRAPPERS = {
     "_FabricModule": "_forward_module",
 }
 _ACROSS_RANKS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
+
+
+def has_duals() -> bool:
+    """Whether forward-mode autograd is at work."""
+    return torch.autograd.forward_ad._current_level >= 0
 
 
 def is_eager() -> bool:
@@ -114,6 +120,11 @@ def example_size(size: int) -> int:
     return torch.fx.experimental.symbolic_shapes.optimization_hint(size) if torch.compiler.is_compiling() else size
 
 
+def fixed_number(number: float) -> float:
+    """Specialises the graph that is being compiled to this value."""
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(number)
+
+
 def uncompiled() -> AbstractContextManager[Any]:
     """A context in which compiled modules run as they were written."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
@@ -148,20 +159,49 @@ def is_data_parallel(module: nn.Module) -> bool:
     return any(kind.__name__ in _ACROSS_RANKS for kind in type(module).__mro__)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Accelerate puts a `forward` of its own on a module, as torch.compile does on its wrapper."""
+    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    is_patched = "forward" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+    return bool(hooks) or is_patched and type(module).__name__ != COMPILED
+
+
 def is_hooked(module: nn.Module) -> bool:
     """Whether calling a module does more than run its class's `forward`."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in vars(module) or is_compiled_in_place(module)
+    return has_hooks(module) or is_compiled_in_place(module)
+
+
+def is_scripted_from(module: torch.jit.ScriptModule, kind: type) -> bool:
+    """A frozen module has lost its layers, and so is of no kind."""
+    name = module._c.qualified_name  # type: ignore[union-attr]
+    is_whole = len(module._modules) > 0 if kind is nn.Sequential else kind is not nn.Linear or hasattr(module, "weight")
+    return is_whole and name.startswith(f"__torch__.{kind.__module__}.") and name.endswith(f".{kind.__name__}")
+
+
+def scripted_forward(module: torch.jit.ScriptModule) -> Any:
+    """Also of a traced module's layer, which refuses to be called."""
+    return module._c._get_method("forward")  # type: ignore[union-attr,operator]
+
+
+def scripted_parameters(module: torch.jit.ScriptModule) -> list[Parameter]:
+    """Those of its `forward`, which has no signature that Python can read."""
+    return [
+        Parameter(
+            own.name, Parameter.POSITIONAL_OR_KEYWORD, default=None if own.has_default_value() else Parameter.empty
+        )
+        for own in scripted_forward(module).schema.arguments[1:]
+    ]
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
 
-def has_output_hooks(module: nn.Module) -> bool:
-    """Whether a user's hook looks at the module's output. Those of FSDP do not."""
-    homes = [getattr(hook, "__module__", None) or "" for hook in module._forward_hooks.values()]
-    return any(not home.startswith("torch.distributed") for home in homes)
+def with_child(module: nn.Module, key: str, child: nn.Module) -> nn.Module:
+    """A copy that has another child under that key, and shares all else."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules={**module._modules, key: child}, _compiled_call_impl=None)
+    return twin
 
 
 def saved_or_loaded() -> list[tuple[nn.Module, int]]:

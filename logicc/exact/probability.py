@@ -40,7 +40,7 @@ from logicc.tnorms.families import GodelTNorm
 from logicc.tnorms.operators import AS_A_WHOLE
 
 
-class _Joint:
+class Joint:
     """The nodes for some rules' joint formula."""
 
     def __init__(
@@ -121,13 +121,13 @@ def joint_probability(goal: Goal, meanings: Meanings, rules: Sequence[Resolved],
         meanings.notes["no atom stands twice, so the product gives the exact probability"] = None
         if needs and not meanings.is_traced:
             counts = t.size(kernels.together, *[part for need in needs for part in need])
-            joint = _Joint(goal, meanings, rules, keep_free, Purpose.QUERY)
+            joint = Joint(goal, meanings, rules, keep_free, Purpose.QUERY)
             meanings.checks.append(
                 t.Once(_refuse_conflict, (t.const(joint.grounding), counts, *joint.compiled.children), None)
             )
         joint_formula = Connective("and", tuple([on_kept_rows(rule) for rule in rules]), None)
         return Gate(AS_A_WHOLE, (Independent().normal(joint_formula),), None, None)
-    joint = _Joint(goal, meanings, rules, keep_free, Purpose.PROBABILITY)
+    joint = Joint(goal, meanings, rules, keep_free, Purpose.PROBABILITY)
     if not shared_batch(goal, rules) and shared_batch(goal, [*rules, *goal.scores]):
         raise LogicError(f"The score has a batch, but the rule {rules[0].stated.name} has none, so it has no one loss.")
     own, poison = joint.problem(), joint.poison()
@@ -148,10 +148,10 @@ def summed_loss(meanings: Meanings, truth: Node, is_mean: bool) -> Node | None:
 
 
 def problem(goal: Goal, meanings: Meanings, purpose: Purpose) -> Node:
-    return _problem_of(_Joint(goal, meanings, goal.rules, False, purpose), meanings)
+    return problem_of(Joint(goal, meanings, goal.rules, False, purpose), meanings)
 
 
-def _problem_of(joint: _Joint, meanings: Meanings) -> Node:
+def problem_of(joint: Joint, meanings: Meanings) -> Node:
     poison = joint.poison()
     return (
         joint.problem()
@@ -162,8 +162,8 @@ def _problem_of(joint: _Joint, meanings: Meanings) -> Node:
 
 def nll(goal: Goal, meanings: Meanings, names: tuple[str, ...] | None, slots: tuple[int, ...]) -> Node:
     """Under a tracer it is a region, so that it can be one operator of a compiled graph, for any length."""
-    joint = _Joint(goal, meanings, goal.rules, False, Purpose.QUERY)
-    losses = t.whole(queries.nll, _problem_of(joint, meanings), names, *map(t.Input, slots))
+    joint = Joint(goal, meanings, goal.rules, False, Purpose.QUERY)
+    losses = t.whole(queries.nll, problem_of(joint, meanings), names, *map(t.Input, slots))
     if not meanings.is_traced:
         return losses
     return meanings.real_region(
@@ -182,6 +182,6 @@ def _refuse_nan(problem: Problem, poison: Tensor, checks: Checks) -> Problem:
 
 
 def model_count(goal: Goal, meanings: Meanings) -> Node:
-    joint = _Joint(goal, meanings, goal.rules, False, Purpose.COUNTING)
+    joint = Joint(goal, meanings, goal.rules, False, Purpose.COUNTING)
     evidence = [family.tensor for family in joint.grounding.families if family.is_evidence]
     return t.whole(count_models, joint.compiled, joint.places, *evidence)

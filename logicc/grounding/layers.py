@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from threading import RLock, get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
 
 from logicc import torch_internals as internals
 from logicc.errors import LogicError
 
-_PRECISE_WITHIN = 0.49  # of ½, a probability still gives its logit to five digits
+_LEAST = 1e-30  # of the probabilities whose reciprocal, times a gradient, stays finite
 ACTIVATIONS: dict[type, str] = {
     nn.Sigmoid: "sigmoid",
     nn.Softmax: "softmax",
@@ -20,7 +21,7 @@ ACTIVATIONS: dict[type, str] = {
 }
 # A module is of the kind whose `forward` it has, since FSDP and parametrizations put it in a subclass of their own.
 _KINDS: dict[object, type] = {kind.forward: kind for kind in (nn.Sequential, nn.Linear, *ACTIVATIONS)}  # type: ignore[attr-defined]
-_NOTHING, _swapping = nn.Identity(), RLock()
+_NOTHING = nn.Identity()
 
 
 class Scored(nn.Module):
@@ -40,6 +41,8 @@ class Scored(nn.Module):
 
 
 def kind_of(module: Any) -> type | None:
+    if isinstance(module, ScriptModule):
+        return next((kind for kind in _KINDS.values() if internals.is_scripted_from(module, kind)), None)
     return _KINDS.get(getattr(type(module), "forward", None))
 
 
@@ -95,12 +98,17 @@ def ending(model: Any) -> str | int | None:
     kind = kind_of(last)
     if kind is None:
         return last.activation if isinstance(last, Scored) and last is unwrapped(model) else None
-    return last.out_features if kind is nn.Linear else ACTIVATIONS.get(kind)
+    if kind is nn.Linear:
+        return len(last.weight) if isinstance(last, ScriptModule) else last.out_features
+    return ACTIVATIONS.get(kind)
 
 
 def softmax_axis(layer: Any, rank: int) -> int:
     """The axis, counted from 0, along which a softmax layer works on a tensor with `rank` axes."""
-    dim = -3 if kind_of(layer) is nn.Softmax2d else layer.dim
+    if hasattr(layer, "dim") or kind_of(layer) is nn.Softmax2d:
+        dim = getattr(layer, "dim", -3)
+    else:  # tracing keeps no attributes
+        dim = internals.scripted_forward(layer).graph.findNode("prim::Constant").output().toIValue()
     if dim is None:  # torch's own choice
         dim = 0 if rank in (0, 1, 3) else 1
     if not -rank < dim < rank or dim == 0:
@@ -113,20 +121,25 @@ def softmax_axis(layer: Any, rank: int) -> int:
 
 def activate(model: Any, scores: Tensor) -> Tensor:
     last = last_layer(model)
+    if isinstance(last, ScriptModule):
+        return internals.scripted_forward(last)(scores)
     return last.activate(scores) if isinstance(last, Scored) else last.forward(scores)
 
 
 def scores(model: Any, value: Tensor) -> Tensor:
     """The output of a model that has `own_activation`, before that activation."""
     inner = _wrapped(model)
-    if inner is not None and type(model).__name__ == internals.COMPILED and torch.compiler.is_compiling():
-        return scores(inner, value)
+    if inner is not None and torch.compiler.is_compiling() and not internals.has_hooks(model):
+        if type(model).__name__ == internals.CHECKPOINTED:
+            return model.checkpoint_fn(lambda own: scores(inner, own), value)
+        if hides_operations(model):
+            return scores(inner, value)
     if inner is not None or internals.is_hooked(model):
         return _scores_of_a_whole_call(model, value)
     if kind_of(model) is nn.Sequential:
         *layers, last = model._modules.values()
         for layer in layers:
-            value = layer(value)
+            value = internals.scripted_forward(layer)(value) if isinstance(layer, ScriptModule) else layer(value)
         return scores(last, value)
     return _own_scores(model, value)
 
@@ -140,47 +153,57 @@ def _own_scores(layer: Any, value: Tensor) -> Tensor:
 
 
 def _scores_of_a_whole_call(model: nn.Module, value: Tensor) -> Tensor:
-    """Hooks see an ordinary call, and the scores follow from its output, except where that has too few digits."""
-    way, seen = _way_in(model), dict[int, Tensor]()
-    last = way[-1]
-    if torch.compiler.is_compiling():
-        result = model(value)
-    elif not any(hides_operations(part) for part in way):
-        with last.register_forward_hook(lambda _, inputs, output: seen.update({get_ident(): inputs[0]})):
-            result = model(value)
-    elif any(internals.has_output_hooks(part) or type(part).__name__ == internals.CHECKPOINTED for part in way):
-        result = model(value)
-    else:
+    """Wrappers and hooks see an ordinary call, and no other thread can tell that one is going on."""
+    way = _way_in(model)
+    last, is_hooked = way[-1], any(map(internals.has_hooks, way))
+    if not is_hooked and isinstance(last, Scored) and all(map(hides_operations, way[:-1])):
+        return last.score(value)
+    names = {type(part).__name__ for part in way[:-1] if kind_of(part) is not nn.Sequential}
+    is_plain = not is_hooked and names <= {internals.COMPILED, internals.REPLICATED, internals.CHECKPOINTED}
+    if is_plain and names - {internals.COMPILED}:  # nothing is seen in replicas' threads, or in a compiled checkpoint
         return _own_scores(last, _without_last_layer(way, value))
+    seen: list[Tensor] = []
+    with _Activations(seen):
+        result = model(value)
+    if is_plain and seen:
+        return _own_scores(last, seen[-1])
     if kind_of(last) is nn.LogSoftmax:
         return result
-    tiny, activation = torch.finfo(result.dtype).tiny, own_activation(model)
+    tiny, is_sigmoid = torch.finfo(result.dtype).tiny, own_activation(model) == "sigmoid"
     inverted = result.clamp(min=tiny).log()
-    if activation == "sigmoid":
+    if is_sigmoid:
         inverted = inverted - (1 - result).clamp(min=tiny).log()
-    own = _own_scores(last, seen[get_ident()]) if not torch.compiler.is_compiling() and get_ident() in seen else None
-    if own is None or own.shape != result.shape:
+    if not seen or seen[-1].shape != result.shape:
         return inverted
-    is_extreme = (result == activate(model, own)) & ((result - 0.5).abs() > _PRECISE_WITHIN)
-    return torch.where(
-        is_extreme, own.log_softmax(softmax_axis(last, own.dim())) if activation == "softmax" else own, inverted
-    )
+    own = seen[-1].log_softmax(softmax_axis(last, result.dim())) if ending(model) == "softmax" else seen[-1]
+    # The gradient passes through the output, and so through any hook on it, unless that has rounded to 0 or 1.
+    is_saturated = (result < max(tiny, _LEAST)) | (result == 1) & is_sigmoid
+    precise = torch.where(is_saturated, own, own.detach() + (inverted - inverted.detach()))
+    return torch.where(result == activate(model, seen[-1]), precise, inverted)
+
+
+class _Activations(TorchFunctionMode):
+    """Notes the input of the latest activation in this thread. Unlike a passing hook, torch.compile sees it."""
+
+    def __init__(self, seen: list[Tensor]) -> None:
+        super().__init__()
+        self.seen = seen
+
+    def __torch_function__(self, function: Any, types: Any, positional: Any = (), keywords: Any = None) -> Any:
+        if function in (torch.sigmoid, Tensor.sigmoid, Tensor.exp, nn.functional.softmax, nn.functional.log_softmax):
+            self.seen[:] = positional[:1]
+        return function(*positional, **(keywords or {}))
 
 
 def hides_operations(module: nn.Module) -> bool:
-    """A compiled graph ignores a hook that comes and goes, and replicas run in threads of their own."""
+    """Whether its work is done in a compiled graph, or by replicas in threads of their own."""
     return type(module).__name__ in (internals.COMPILED, internals.REPLICATED) or internals.is_compiled_in_place(module)
 
 
-def _without_last_layer(way: list[Any], value: Tensor) -> Tensor:
-    """A call of the whole model, during which its last layer does nothing."""
-    holder = next((part for part in way[::-1] if kind_of(part) is nn.Sequential), None)
-    if holder is None:
-        return value
-    with _swapping:
-        *_, (key, last) = holder._modules.items()
-        holder._modules[key] = _NOTHING
-        try:
-            return way[0](value)
-        finally:
-            holder._modules[key] = last
+def _without_last_layer(way: list[nn.Module], value: Tensor) -> Tensor:
+    """A call of copies of the containers on the way in, which share all their other layers."""
+    twin: nn.Module = _NOTHING
+    for container in [part for part in way[-2::-1] if type(part).__name__ != internals.COMPILED]:
+        *_, key = container._modules
+        twin = internals.with_child(container, key, twin)
+    return twin(value)

@@ -10,19 +10,22 @@ from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from logicc.errors import LogicError, one_of
 from logicc.grounding import few_rows, layers, pairwise
 from logicc.grounding.references import rebound, referred
 from logicc.logic.kinds import TermLike
 from logicc.logic.tree import Apply, Expr, Held, Name, normal_name
-from logicc.torch_internals import is_data_parallel
+from logicc.torch_internals import is_data_parallel, scripted_parameters
 
 Head = str | int | Callable[..., object]  # picks one tensor from what a model returns
 
 
 def _parameters(model: Any) -> list[inspect.Parameter]:
     model = layers.unwrapped(model)
+    if isinstance(model, ScriptModule) and hasattr(model, "forward"):
+        return scripted_parameters(model)
     try:
         return list(inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters.values())
     except (TypeError, ValueError):  # a built-in with no signature

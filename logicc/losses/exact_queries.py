@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
-from functools import wraps
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
 
+from logicc.budgets import limits
 from logicc.compiler import planner
 from logicc.compiler.planner import build_plan
+from logicc.compiler.runtime.execution import is_for_this_process
 from logicc.compiler.runtime.signature import Inputs
 from logicc.compiler.tracing import until_planned_right
 from logicc.errors import LogicError
-from logicc.exact import assignments, probability, queries
+from logicc.exact import assignments, packed, probability, queries
 from logicc.exact.joint import Purpose
 from logicc.exact.problem import Problem
 from logicc.logic.kinds import Binding
 from logicc.losses.base import Rules
-from logicc.torch_internals import outside_the_graph
+from logicc.torch_internals import fixed_number, outside_the_graph
 
 _TIME_LIMIT = 10.0
-_Query = TypeVar("_Query", bound=Callable[..., Any])
 
 
 class Decoded(dict[str, Tensor]):
@@ -62,18 +62,6 @@ def _at_least_one(name: str, number: Any) -> int:
     return int(number)
 
 
-def _never_compiled(query: _Query) -> _Query:
-    """For a query that reads its answer off a gradient, which torch.compile cannot follow. torch.export can."""
-
-    @wraps(query)
-    def run(*positional: Any, **bindings: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return outside_the_graph(query, *positional, **bindings)
-        return query(*positional, **bindings)
-
-    return cast(_Query, run)
-
-
 class ExactQueries(Rules):
     def _require_exact(self, query: str) -> None:
         if not self._exact:
@@ -82,6 +70,13 @@ class ExactQueries(Rules):
     def _problem(self, query: str, positional: Any, bindings: Any) -> Problem:
         self._require_exact(query)
         return self._run((probability.problem, Purpose.QUERY), positional, bindings)
+
+    def _is_traced_apart(self) -> bool:
+        """Whether torch.compile must leave a query out of its graph. It cannot follow one that is no operator."""
+        if not torch.compiler.is_dynamo_compiling():
+            return False
+        has_operators = limits.kernels and is_for_this_process() and self._definition.backend.is_built_in
+        return self._breaks_graphs() or not has_operators
 
     def _check_ahead(self) -> None:
         for rule in self._definition.rules if self._exact else ():
@@ -106,7 +101,6 @@ class ExactQueries(Rules):
             result.log_probability = found.log_probability
         return result
 
-    @_never_compiled
     def decode(self, /, *positional: Binding, **bindings: Binding) -> Decoded | DecodedTensor:
         """The most probable assignment that obeys the rules; with `k=`, the k most probable, along a new first axis.
 
@@ -120,17 +114,23 @@ class ExactQueries(Rules):
             >>> rule.decode(torch.tensor([[0.9, 0.4]]))
             tensor([[True, True]])
         """
+        if self._is_traced_apart():
+            return outside_the_graph(self.decode, *positional, **bindings)
         k, seconds = self._option("k", bindings, None), self._option("time_limit", bindings, _TIME_LIMIT)
         if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not float(seconds) > 0:
             raise LogicError(f"time_limit is a positive number of seconds for each row, not {seconds!r}.")
         k = None if k is None else _at_least_one("k", k)
         purpose = Purpose.DECODING if self._exact else Purpose.ONLY_DECODING
+        if torch.compiler.is_dynamo_compiling():
+            request = (packed.answer, purpose, True, k and fixed_number(k), fixed_number(float(seconds)))
+            return self._decoded(self._run(request, positional, bindings))
         problem = self._run((probability.problem, purpose), positional, bindings)
         return self._decoded(assignments.best(problem, k, float(seconds)))
 
-    @_never_compiled
     def sample(self, /, *positional: Binding, **bindings: Binding) -> Decoded | DecodedTensor:
         """`sample(n, ...)` draws n assignments from the distribution given the rules, along a new first axis."""
+        if torch.compiler.is_dynamo_compiling():  # a graph would merge two equal calls, and their draws
+            return outside_the_graph(self.sample, *positional, **bindings)
         if positional and _is_whole(positional[0]):
             count, positional = positional[0], positional[1:]
         elif (count := self._option("n", bindings, None)) is None:
@@ -138,10 +138,14 @@ class ExactQueries(Rules):
         count = _at_least_one("n", count)
         return self._decoded(assignments.drawn(self._problem("sample", positional, bindings), count))
 
-    @_never_compiled
     def marginals(self, /, *positional: Binding, **bindings: Binding) -> Marginals | Tensor:
         """The probabilities given that the rules hold, in the shape of each predicate's values."""
-        found = queries.marginals(self._problem("marginals", positional, bindings))
+        if self._is_traced_apart():
+            return outside_the_graph(self.marginals, *positional, **bindings)
+        if torch.compiler.is_dynamo_compiling() and self._exact:
+            found = self._run((packed.answer, Purpose.QUERY, False), positional, bindings)
+        else:
+            found = queries.marginals(self._problem("marginals", positional, bindings))
         return next(iter(found.values())) if self._definition.positional and found else found
 
     def nll(self, target: Tensor | Mapping[str, Tensor], /, *positional: Binding, **bindings: Binding) -> Tensor:

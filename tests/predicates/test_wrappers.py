@@ -1,5 +1,8 @@
 """A model is read the same way inside any wrapper, and gets its inputs in the form that it expects."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from scenarios import IN_ONE_GRAPH
@@ -30,6 +33,9 @@ WRAPPERS = {
     "compile in place": compiled_in_place,
     "DataParallel": nn.DataParallel,
     "checkpoint": checkpoint_wrapper,
+    "compiled checkpoint": lambda net: torch.compile(checkpoint_wrapper(net), backend="aot_eager"),
+    "script": torch.jit.script,
+    "trace": lambda net: torch.jit.trace(net, (torch.ones(2, 4),) * (1 + isinstance(net, nn.Bilinear))),
     "weight_norm": parametrized,
     "two at once": lambda net: nn.DataParallel(torch.compile(net, backend="eager")),
     "inside a Sequential": lambda net: (
@@ -63,10 +69,28 @@ def check_readings(wrap):
     check("P(x, x)", nn.Bilinear(4, 4, 1), lambda z: F.softplus(-z).sum(), activation="sigmoid")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_a_wrapper_changes_no_reading(name):
     torch.compiler.reset()
     check_readings(WRAPPERS[name])
+
+
+@pytest.mark.parametrize("name", ["DataParallel", "checkpoint", "hook"])
+def test_a_compiled_loss_takes_the_logits_from_a_wrapped_model(name):
+    torch.compiler.reset()
+    net, x = nn.Sequential(nn.Identity(), nn.Sigmoid()), torch.tensor([40.0, -3.0], requires_grad=True)
+    if name == "hook":
+        net.register_forward_hook(lambda *_: None)
+    rule = logic_to_loss("~P(x)", {"P": WRAPPERS.get(name, lambda net: net)(net)})
+    loss = torch.compile(rule, fullgraph=IN_ONE_GRAPH, backend="aot_eager")(x=x)
+    close((loss, *torch.autograd.grad(loss, x)), (F.softplus(x).sum(), x.sigmoid()))
+
+
+def test_a_backward_hook_has_the_whole_gradient():
+    net, x = nn.Sequential(nn.Identity(), nn.Sigmoid()), torch.tensor([-30.0, -8, 0, 12], requires_grad=True)
+    net.register_full_backward_pre_hook(lambda _, arriving: (-arriving[0],))
+    close(torch.autograd.grad(logic_to_loss("~P(x)", {"P": net})(x=x), x)[0], -x.sigmoid(), rtol=1e-5, atol=0)
 
 
 def test_a_compiled_model_runs_compiled_and_stays_itself():
@@ -85,6 +109,25 @@ def test_a_compiled_model_runs_compiled_and_stays_itself():
         close(rule(x=x), -net(x)[:, 1].log().sum())
     assert (len(graphs), len(runs)) == (2, 6)
     close(torch.compile(rule, fullgraph=IN_ONE_GRAPH, backend="eager")(x=x), rule(x=x))
+
+
+@pytest.mark.parametrize("name", ["compile", "DataParallel", "two at once"])
+def test_other_threads_see_the_whole_model_meanwhile(name):
+    torch.compiler.reset()
+    x, seen = torch.randn(5, 4), []
+
+    class Pausing(nn.Module):
+        @torch.compiler.disable
+        def forward(self, x):
+            if threading.current_thread() is threading.main_thread():
+                with ThreadPoolExecutor(1) as pool:
+                    seen.append(pool.submit(lambda: (wrapped(x), rule(x=x))).result())
+            return x
+
+    linear = nn.Linear(4, 1)
+    wrapped = WRAPPERS[name](nn.Sequential(Pausing(), linear, nn.Sigmoid()))
+    rule, expected = logic_to_loss("P(x)", {"P": wrapped}), F.softplus(-linear(x)).sum()
+    close((rule(x=x), *seen), (expected, (linear(x).sigmoid(), expected)))
 
 
 class Joining(nn.Module):

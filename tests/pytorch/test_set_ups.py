@@ -7,6 +7,7 @@ import scenarios
 import torch
 from scenarios import fullgraph
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -53,6 +54,20 @@ def test_a_loss_can_be_divided_in_place(back_end, options):
     loss = rule(**batch, **options)
     loss /= 4
     close(*[with_gradients(value.sum(), *rule.parameters()) for value in (loss, rule(**batch, **options) / 4)])
+
+
+def test_forward_mode_through_tiles_and_a_model_past_its_budget(limits):
+    limits.memory = limits.model_inputs = 64
+    pairs = lc.Predicate(nn.Bilinear(2, 2, 1), activation="sigmoid")
+    rule, (x, tangent) = lc.logic_to_loss("forall a, b in X: R(a, b)", {"R": pairs}), torch.randn(2, 20, 2)
+    (gradient,) = torch.autograd.grad(rule(X=x.requires_grad_()), x)
+    with forward_ad.dual_level():
+        close(
+            forward_ad.unpack_dual(rule(X=forward_ad.make_dual(x, tangent))).tangent,
+            (gradient * tangent).sum(),
+            rtol=1e-4,
+            atol=1e-3,
+        )
 
 
 def test_jit_trace_is_refused():
@@ -149,7 +164,7 @@ def test_a_compiled_matrix_product_keeps_its_digits(precision, limits):
         close(compiled(rule, recording(graphs))(R=table), expected)
     finally:
         torch.set_float32_matmul_precision("highest")
-    assert "einsum" in graphs[0].code and ("double" in graphs[0].code) == (precision != "highest")
+    assert " @ " in graphs[0].code and ("double" in graphs[0].code) == (precision != "highest")
 
 
 def test_a_loss_works_in_a_compiled_step_on_any_torch():
@@ -218,7 +233,43 @@ def test_a_compiled_crf_takes_any_length():
 
 def test_decode_in_a_compiled_model():
     torch.compiler.reset()
-    tagger = Tagger()
-    run = torch.compile(tagger, backend="aot_eager")
-    for given in map(sentences, (3, 8)):
+    tagger, graphs = Tagger(), []
+    run = torch.compile(tagger, fullgraph=scenarios.IN_ONE_GRAPH, backend=recording(graphs), dynamic=True)
+    for given in map(sentences, (5, 8, 9)):
         close(run(*given), tagger(*given))
+    assert len(graphs) == 1 or not scenarios.IN_ONE_GRAPH
+
+
+def as_plain(found):
+    flags = {name: getattr(found, name) for name in ("feasible", "optimal", "log_probability") if hasattr(found, name)}
+    return {**(found if isinstance(found, dict) else {"": found}), **flags}
+
+
+@fullgraph
+@pytest.mark.parametrize(
+    "case",
+    [
+        "one predicate",
+        *[pytest.param(case, marks=pytest.mark.integration) for case in ("model", "no batch", "mask", "images")],
+    ],
+)
+def test_queries_in_one_graph(case):
+    z, mask = torch.randn(4, 3, 5, requires_grad=True), torch.rand(4, 3) < 0.7
+    sigmoid, softmax = lc.Predicate(activation="sigmoid"), lc.Predicate(lambda x: 2 * x, activation="softmax")
+    text, symbols, bind = {
+        "one predicate": ("a -> b & ~c", lc.Predicate(activation="sigmoid", classes=[*"abc"]), None),
+        "model": ("D(a) + D(b) == s", {"D": softmax}, lambda z: {"a": z[:, 0], "b": z[:, 1], "s": torch.arange(4) * 3}),
+        "no batch": ("exactly 1 i: P(i)", {"P": sigmoid}, lambda z: {"P": z[0, 0]}),
+        "mask": ("forall t in M: P(t) -> P(t + 1)", {"P": sigmoid}, lambda z: {"P": z[..., 0], "M": mask}),
+        "images": ("forall i: P(i, 0) | P(i, 1)", {"P": lc.Predicate(activation="sigmoid", dim=1)}, lambda z: {"P": z}),
+    }[case]
+    rule = lc.logic_to_loss(text, symbols, mode="semantic")
+
+    def ask(z):
+        positional, keywords = ((), bind(z)) if bind else ((z[..., 0],), {})
+        return [query(*positional, **keywords, **own) for query, own in queries]
+
+    queries = [(rule.decode, {}), (rule.decode, {"k": 2}), (rule.marginals, {})]
+    found, expected = ([as_plain(own) for own in run(z)] for run in (compiled(ask), ask))
+    close(found, expected)
+    close(*[with_gradients(sum(p.square().sum() for p in own[2].values()), z) for own in (found, expected)])

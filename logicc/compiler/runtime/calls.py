@@ -21,6 +21,7 @@ from logicc.compiler.runtime.watching import run_watched
 from logicc.grounding import layers, pairwise
 from logicc.grounding.few_rows import Padded, run_padded
 from logicc.grounding.models import Model
+from logicc.torch_internals import has_duals
 
 # A layout is one of these, or (container type, keys, layouts) for a dict or tuple of inputs.
 ROWS, VALUE = "rows", "value"
@@ -63,7 +64,7 @@ def call(model: Model, layout: Any, sizes: tuple[int, ...], *leaves: Any) -> Any
         for leaf in leaves:
             width += math.prod(leaf.shape[len(sizes) :]) if isinstance(leaf, Tensor) else 0
         budget = min(limits.model_inputs // max(width, 1), limits.memory)  # in rows
-        if rows > budget and not is_traced() and model.may_split():
+        if rows > budget and not (is_traced() or has_duals()) and model.may_split():
             step = max(1, sizes[0] * budget // (_PIECES_PER_BUDGET * rows))
             piece = partial(_piece, model, layout, sizes, leaves, step)
             return Pieces(recomputed(piece, range(0, sizes[0], step), (model, *leaves)))

@@ -11,6 +11,7 @@ from torch import Tensor
 from logicc.compiler.runtime.blocks import Block
 from logicc.compiler.runtime.execution import is_traced
 from logicc.compiler.runtime.recomputation import recomputed
+from logicc.torch_internals import has_duals
 
 
 class Tiling:
@@ -26,7 +27,7 @@ class Tiling:
         return self.block.run([start, min(self.step, self.total - start), *values])[0]
 
     def __call__(self, *values: Any) -> Tensor:
-        if is_traced():
+        if is_traced() or has_duals():
             return torch.cat([self.tile(start, values) for start in self.starts])
         trained = [place for place, value in enumerate(values) if isinstance(value, Tensor) and value.requires_grad]
         result = self.joined([value.detach() if place in trained else value for place, value in enumerate(values)])
