@@ -181,3 +181,11 @@ def test_the_nearest_case_learns_from_a_probability_of_0():
     p = trained([0.0, 0.0])
     logic_to_loss("exists t: Q(t) & y[t] >= 1", PREDICTED)(y=trained([0.0, 0.0]), Q=p).backward()
     assert p.grad[0, 0] < 0
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_at_most_excuses_the_costliest_case_however_costly_the_others_are(kernels, order, limits):
+    limits.kernels = kernels
+    rule = logic_to_loss("at_most 1 t: y[t] >= 1 & P(t) | P(t) & P(t)", PREDICTED)
+    assert_close(rule(P=tensor([[80.0, 140.0][::order]]), y=torch.zeros(1, 2)), tensor(80 - math.log(2)))

@@ -220,7 +220,10 @@ class Connectives:
                 )
             case AllLossesBut(k):
                 cases = self.as_one(node, mask)
-                return self.sum_of([ranked.without(cases, *self.ranking(cases, k, False)) if k else cases], views.log)
+                if k:  # by the losses themselves, since the falsities of two large ones both round to 1
+                    costliest = self.ranking_by(lambda *case: b.neg(views.log(*case)), cases, k)
+                    cases = ranked.without(cases, *costliest)
+                return self.sum_of([cases], views.log)
         return None
 
     def sum_of_truths(self, node: Joined, is_wide: bool, mask: Guard) -> Scaled:
@@ -280,8 +283,11 @@ class Connectives:
         return self.views.log(body if truest else self.opposite(body), mask)
 
     def ranking(self, cases: Walk, count: int, truest: bool) -> tuple[t.Axis, Node]:
-        in_runs = cases.run and self.key(cases.body, truest, cases.run.mask)
-        return ranked.places(cases, (self.key(cases.body, truest, cases.mask), in_runs), count)
+        return self.ranking_by(lambda body, mask: self.key(body, truest, mask), cases, count)
+
+    def ranking_by(self, key: View, cases: Walk, count: int) -> tuple[t.Axis, Node]:
+        in_runs = cases.run and key(cases.body, cases.run.mask)
+        return ranked.places(cases, (key(cases.body, cases.mask), in_runs), count)
 
     def plugged_in(self, node: Joined, meaning: PluggedIn, mask: Guard) -> Node:
         if isinstance(node, Gate) and len(node.operands) <= _WRITTEN_OUT:
