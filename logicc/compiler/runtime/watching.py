@@ -13,6 +13,7 @@ from torch import Tensor
 
 from logicc import torch_internals as internals
 from logicc.compiler.runtime.collectives import is_distributed
+from logicc.compiler.runtime.execution import is_exporting
 from logicc.compiler.tracing import PlanOutdated
 from logicc.grounding import layers
 from logicc.grounding.few_rows import gathering_norms
@@ -82,6 +83,7 @@ def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, .
     bare = Function(layers.unwrapped(model.model), inputs=model.inputs)
     if any(map(internals.is_data_parallel, bare.modules())):
         return Habits(mixes_rows=True)
+    stops_at = Habits(mixes_rows=not is_exporting())  # an export cannot go on after an error inside a module
     with internals.untraced(), internals.uncompiled(), leaving_no_mark(bare), torch.no_grad():
         leaves = [
             torch.ones(max(shape[0], 2), *shape[1:], dtype=rest[0], device=rest[1]) if rest else shape
@@ -89,7 +91,7 @@ def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, .
         ]
         try:
             return watched(
-                lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], Habits(True, False)
+                lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at
             )[0]
         except Exception:  # whatever made-up rows do to it, nothing is proved
             return Habits(mixes_rows=True)
