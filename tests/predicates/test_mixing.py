@@ -126,6 +126,27 @@ def test_the_inputs_of_a_graph_network_are_computed_in_every_row(text, padding):
     close(gradients_of(loss, net, f, w), gradients_of(expected, net, f, w))
 
 
+def test_a_guard_with_a_batch_drops_no_node():
+    net, x = Net(MIXING["attention"]), torch.randn(N, N)
+    rule = logic_to_loss("forall u where M(u): P(x[u])", {"P": sigmoid(net)})
+    close(rule(x=x[None], M=KEPT[None]), F.softplus(-net(x))[KEPT].sum())
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_batch_norm_sees_no_padded_step(is_compiled):
+    net, x, real = nn.Sequential(nn.BatchNorm1d(N), nn.Linear(N, 1)), torch.randn(2, 3, N), KEPT.view(2, 3)
+    rule = logic_to_loss("forall t where M(t): P(x[t])", {"P": net})
+    loss = (compiled(rule) if is_compiled else rule)(x=x * real[..., None], M=real)
+    close(loss, F.softplus(-net(x[real])).sum())
+
+
+def test_batch_norm_sees_no_missing_value():
+    pandas = pytest.importorskip("pandas")
+    net, x = nn.Sequential(nn.BatchNorm1d(N), nn.Linear(N, 1)), torch.randn(N, N)
+    frame = pandas.DataFrame(x.masked_fill(~KEPT[:, None] & RING.bool(), math.nan).numpy())
+    close(logic_to_loss("P(x)", {"P": net})(x=frame), F.softplus(-net(x[KEPT])).sum())
+
+
 def test_a_model_that_mixes_rows_only_in_training():
     net, x = Net(Late()), torch.randn(N, N)
     rule = logic_to_loss("P(x) where M", {"P": sigmoid(net)})

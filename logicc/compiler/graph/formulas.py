@@ -173,6 +173,8 @@ class Usage:
     calls: dict[Node, set[Any]] = field(default_factory=dict)  # the ways in which each table is read
     whole_calls: set[Node] = field(default_factory=set)  # those whose whole table is needed
     guards_a_call: bool = False
+    present: dict[Node, Node] = field(default_factory=dict)  # for a column with missing values, its flags by row
+    padded: set[Node] = field(default_factory=set)  # the tables that were made of rows of unequal length
     has_varying_count: bool = False
     domains: set[Node] = field(default_factory=set)  # the tensors that quantifiers walk
 

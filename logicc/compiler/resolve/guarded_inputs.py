@@ -11,7 +11,7 @@ inputs, keep each row that holds no NaN as well.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -63,19 +63,24 @@ def with_guarded_inputs(
         formula = next(remaining)
         uses.visit_guarded(tuple(islice(remaining, count)), formula, (), ())
     owners = {call: models[call.model] for call in _calls_under(roots)}
-    mixing = [call for call, own in owners.items() if (own.mixes_rows or gathering_norms(own)) and not _combines(call)]
+    of_cases = {call for call, own in owners.items() if _takes_cases(call, own, usage)}
+    mixing = [call for call, own in owners.items() if (own.mixes_rows or gathering_norms(own)) and call not in of_cases]
     context = set(owners) if wants_every_row else _calls_under(mixing)
     reading_nan = _calls_under([call for call, own in owners.items() if own.reads_nan])
-    return _Rewriter(uses.found, usage, context, reading_nan).rewritten(roots)
+    return _Rewriter(uses.found, usage, of_cases, context, reading_nan).rewritten(roots)
 
 
 def _calls_under(nodes: Sequence[Node]) -> set[Call]:
     return {node for node in walk(nodes) if isinstance(node, Call)}
 
 
-def _combines(call: Call) -> bool:
-    """Whether its rows are combinations, as in `R(x, y)`, and not the rows that its inputs came with."""
-    return any(leaf.axes and len(leaf.axes) < len(call.dims) for leaf in call.leaves)
+def _takes_cases(call: Call, model: Model, usage: Usage) -> bool:
+    """Whether its rows are of logicc's making, as the pairs of `R(x, y)` are, so that only the kept ones mean anything.
+
+    BatchNorm over the steps of padded sequences is of that kind too.
+    """
+    combines = any(leaf.axes and len(leaf.axes) < len(call.dims) for leaf in call.leaves)
+    return combines or len(call.dims) > 1 and bool(gathering_norms(model) or usage.padded.intersection(walk([call])))
 
 
 class _Uses:
@@ -139,10 +144,15 @@ class _Uses:
 
 class _Rewriter(Rewriter):
     def __init__(
-        self, uses: dict[Node, dict[_Use, None]], usage: Usage, context: set[Call], reading_nan: set[Call]
+        self,
+        uses: dict[Node, dict[_Use, None]],
+        usage: Usage,
+        of_cases: set[Call],
+        context: set[Call],
+        reading_nan: set[Call],
     ) -> None:
         super().__init__()
-        self.uses, self.usage = uses, usage
+        self.uses, self.usage, self.of_cases = uses, usage, of_cases
         self.context = context  # the calls whose left-out rows may matter
         self.reading_nan = reading_nan  # and those in whose inputs NaN has a meaning
         self.waiting: set[Node] = set()  # the calls whose masks are being made, which those masks cannot read
@@ -159,23 +169,30 @@ class _Rewriter(Rewriter):
         if rows is not None:
             leaves = tuple([Kept(rows, leaf) if type(leaf) is t.Calc else leaf for leaf in leaves])
         if masks := [mask for mask in (rows, steps) if mask is not None]:
-            has_masks = rows is not None, steps is not None
-            guarded = Guarded(*has_masks, node in self.context, _combines(node), len(dims) > 1)
+            is_context = node in self.context
+            needs_proof = rows is not None and not (is_context or node in self.of_cases)
+            guarded = Guarded(rows is not None, steps is not None, is_context, needs_proof, len(dims) > 1)
             layout, leaves = guarded_layout(guarded, layout), (*masks, *leaves)
         call = Call(model, dims, layout, leaves)
-        if node in self.usage.calls:
-            self.usage.calls[call] = self.usage.calls[node]
+        if node in self.usage.calls:  # one more use keeps a guard from gathering its rows
+            self.usage.calls[call] = self.usage.calls[node] | ({"context"} if node in self.context else set())
         return call
 
     def masks(self, call: Call, uses: list[_Use]) -> tuple[Node | None, Node | None]:
         rows = _any([self.condition(use.guards, use.rows, call.dims, {}) for use in uses])
         has_rows = rows is not None and call.dims and (rows.axes or not rows.fixed)
         if rows and has_rows and call in self.context:
-            tests = tuple([Comparison("<", read, const(math.inf), False, None) for read in self.data_of(call)])
+            tests = tuple([test for read in self.data_of(call) for test in self.is_real(read)])
             has_rows = bool(tests) and call not in self.reading_nan
             rows = Connective("or", (rows, Connective("and", tests, None)), None)
         steps = None if call in self.reading_nan else self.step_mask(call, uses)
         return Holds(rows) if rows and has_rows else None, steps
+
+    def is_real(self, read: Node) -> Iterator[Node]:
+        """A frame's missing values have become 0, and flags."""
+        yield Comparison("<", read, const(math.inf), False, None)
+        if isinstance(read, t.Select) and (flags := self.usage.present.get(read.source)):
+            yield Comparison("!=", t.select(flags, read.indices[:1]), const(0), False, None)
 
     def data_of(self, call: Call) -> list[Node]:
         """The reads of tensors from which each row of a call is made, by way of any other calls."""

@@ -154,6 +154,9 @@ class Scope:
         for own, lengths in enumerate(column.lengths if column else (), 1):
             moved = own if dim is None or own < dim else rank - 1 if own == dim else own - 1
             self.row_lengths.setdefault(table, {})[moved] = self.source(lengths)
+            self.usage.padded.add(table)
+        if column and column.present:
+            self.usage.present[table] = self.source(column.present)
         return table
 
     def batch_axis(self, name: str, source: Node, expr: Expr) -> Axis:

@@ -24,12 +24,12 @@ class Guarded(NamedTuple):
     has_rows: bool  # a flag for each row, true if it must stay as it is
     has_steps: bool  # for each row, a flag for each position of its output that is read, as along a sequence
     is_context: bool  # rows that no kept case reads may still matter, so only those that hold NaN are left out
-    combines: bool  # the rows are combinations of the inputs' own rows, so no model can mean anything by their order
+    needs_proof: bool  # rows are overwritten or dropped that a model might mix with the others
     is_crossed: bool  # the kept rows alone may arrive
 
     def ruled_out(self) -> Habits:
         """The habits of a model with which overwriting would change a value."""
-        return Habits(self.has_rows and not (self.is_context or self.combines), self.has_steps or self.is_context)
+        return Habits(self.needs_proof, self.has_steps or self.is_context)
 
 
 def run_overwritten(

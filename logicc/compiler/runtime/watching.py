@@ -90,8 +90,6 @@ def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, .
             for shape, *rest in described
         ]
         try:
-            return watched(
-                lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at
-            )[0]
+            return watched(lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at)[0]
         except Exception:  # whatever made-up rows do to it, nothing is proved
             return Habits(mixes_rows=True)
