@@ -66,6 +66,16 @@ def test_circuits_and_chains(driver, any_teams, limits):
     torch.testing.assert_close(decoded, loss.decode(**values))
 
 
+@pytest.mark.parametrize(("rows", "blocks"), [(3, 3), (20, 3), (900, 4)])
+def test_a_circuit_takes_a_block_a_warp_or_a_thread_for_each_row(driver, rows, blocks):
+    symbols = {"Y": SIGMOID, "Parent": [(child, (child - 1) // 70) for child in range(1, 141)]}
+    loss = lc.logic_to_loss("forall (c, p) in Parent: Y(c) -> Y(p)", symbols, mode="semantic")
+    if rows == 900:
+        loss = loss_of("listed", mode="semantic")
+    assert_as_in_torch(driver, loss, {"Y": logits(rows, 8 if rows == 900 else 141)})
+    assert driver.work[0].blocks == blocks
+
+
 @pytest.mark.parametrize("name", ["labels", "pairs", "best cases", "triples"])
 def test_a_thread_takes_several_cases_at_a_time(driver, monkeypatch, name):
     monkeypatch.setattr(emitter, "_NARROW_SUM", 2)

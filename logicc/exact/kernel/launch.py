@@ -75,26 +75,32 @@ def _ptx(numbers: type[Numbers], dtype: torch.dtype, capacity: int) -> str:
     return m.w.ptx(HEADER + capacity * len(Block._fields), 1)
 
 
+def _team(rows: int, widest: int, threads: int) -> int:
+    """The threads that share a row's sums: more, the fewer rows run at once and the more sums a group has."""
+    if widest > 2 * WARP and rows * BLOCK <= threads * min(widest, BLOCK) // (4 * WARP):
+        return BLOCK
+    return WARP if widest > 2 and rows * WARP <= threads * min(widest, WARP) // 4 else 1
+
+
 def on_card(
     target: cuda.Cuda, numbers: type[Numbers], dtype: torch.dtype, call: Sequence[int], wired: Wired, blocks: list[int]
 ) -> bool:
-    """Gives whether it was launched. A warp shares a row where there are few rows, and adds in no fixed order."""
+    """Gives whether it was launched. Threads that share a row add in no fixed order."""
     capacity, card = max(_FEW_BLOCKS, 1 << (wired.numbers.blocks - 1).bit_length()), target.card
     if capacity > _MOST_BLOCKS:
         return False
     rows, steps, *_, mask_length = call
     most = card.multiprocessors * _THREADS_PER_MULTIPROCESSOR
-    is_wide = rows * WARP <= most * min(wired.widest, WARP) // 4
-    team = WARP if is_wide and wired.widest > 2 and not target.setting() else 1
     size = sum(memory_bytes(wired.numbers, steps, mask_length, numbers.FIELDS, dtype.itemsize))
-    grid = -(-min(rows * team, most, max(_GPU_MEMORY // size, 1) * team) // BLOCK)
+    at_once = min(rows, max(_GPU_MEMORY // size, 1))
+    team = 1 if target.setting() else _team(at_once, wired.widest, most)
+    grid = -(-min(at_once * team, most) // BLOCK)
     memory = torch.empty(size * min(grid * BLOCK // team, rows), dtype=torch.uint8, device=target.device)
     blocks = [*blocks, *[0] * (capacity * len(Block._fields) - len(blocks))]
     packed = _packed([*call, memory.data_ptr(), size, team], wired, blocks)
     try:
         function = card.function(_ptx(numbers, dtype, capacity))
-        with card:
-            card.launch(function, (grid, BLOCK, 0), False, cuda.current_stream(target.device), packed, bytes(8))
+        card.launch(function, (grid, BLOCK, 0), False, cuda.current_stream(target.device), packed, bytes(8))
     except Refused as refusal:
         cuda.warn_of(target.device, refusal)
         return False

@@ -12,7 +12,7 @@ from logicc.compiler.render.cuda.writer import CudaWriter
 from logicc.compiler.render.llvm import machine
 from logicc.compiler.render.llvm.memory import STORED, Index, Memory
 from logicc.compiler.render.llvm.writer import BITS, BOOL, DOUBLE, INT, SHORT, Operand, Spread, Value, Writer
-from logicc.compiler.schedule.teams import BLOCK
+from logicc.compiler.schedule.teams import BLOCK, WARP
 from logicc.exact.kernel.arguments import HEADER, Block, Call, Group, Wiring
 
 _DTYPES = {type: dtype for dtype, type in STORED.items() if type in (INT, SHORT, "float", DOUBLE)}
@@ -277,7 +277,7 @@ class _Run(NamedTuple):
 
 
 class Teams(Machine):
-    """A team is one thread, or a warp."""
+    """A team is one thread, a warp or a block."""
 
     w: CudaWriter
 
@@ -307,8 +307,11 @@ class Teams(Machine):
         return self.w.loop(self.team, self.call.rows, self.teams, state)
 
     def wait(self) -> None:
-        with self.w.only_if(self.fails(self.is_alone)):
-            self.w.assembly("bar.warp.sync $0", "void", "r", self.w.constant(-1, SHORT))
+        w = self.w
+        with w.only_if(w.compare("eq", self.call.team, WARP)):
+            w.assembly("bar.warp.sync $0", "void", "r", w.constant(-1, SHORT))
+        with w.only_if(w.compare("eq", self.call.team, BLOCK)):
+            w.assembly("barrier.sync 0", "void", "")
 
     @contextmanager
     def in_parts(self, count: Value, state: list[Value] | None = None) -> Iterator[Value]:
