@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from logicc.compiler.runtime.checks import refuse_in_graph
 from logicc.compiler.runtime.truths import without_rounding
 from logicc.errors import CycleError, LogicError, one_of, suggestion
 from logicc.programs import graphs
@@ -91,6 +92,7 @@ class _Stratum:
 
 
 def _truths(name: str, table: Tensor) -> Tensor:
+    refuse_in_graph(table, "A program")
     table = without_rounding(table) if table.is_floating_point() else table
     if not ((table >= 0) & (table <= 1)).all():
         raise LogicError(f"{name} holds values outside [0, 1]. For logits, pass {name}.sigmoid().")

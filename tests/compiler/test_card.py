@@ -78,7 +78,7 @@ def test_a_full_card_agrees_on_two_streams_at_once(name):
     close(found, [step(loss, given)] * len(found), 2e-3)
 
 
-@pytest.mark.parametrize(("name", "mode"), STEPS)
+@pytest.mark.parametrize(("name", "mode"), [pair for pair in STEPS if pair[0] != "join"])
 def test_a_step_does_not_wait(name, mode):
     loss, values = loss_of(name, mode=mode, validate=name != "labels"), moved(RULES[name][1]())
     step(loss, values)

@@ -268,6 +268,33 @@ def test_a_count_that_varies_shares_the_one_wait(driver):
     assert counts_of(driver, loss, values | {"k": torch.tensor(k)}).waits == 1
 
 
+@pytest.mark.parametrize("with_model", [False, True])
+def test_a_join_waits_once_whether_or_not_its_edges_change(driver, with_model):
+    body = "P(Y[v])" if with_model else "Y(v)"
+    symbols = {"P": lc.Predicate(lambda y: y, activation="sigmoid")} if with_model else {"Y": SIGMOID}
+    loss = lc.logic_to_loss(f"forall u in range(20): forall (a, v) in E where a == u: {body} | u > 99", symbols)
+    values = {"Y": logits(1, 30), "E": torch.randint(30, (90, 2))}
+    for is_new in (False, False, True, True):
+        if is_new:
+            values["E"].data.random_(30)
+        kept = values["E"][values["E"][:, 0] < 20, 1]
+        torch.testing.assert_close(loss(**values), -torch.nn.functional.logsigmoid(values["Y"][0, kept]).sum())
+        assert counts_of(driver, loss, values).waits == 1
+    values["E"][3] = torch.tensor([0, 30])
+    with pytest.raises(lc.LogicError, match="30 is outside"):
+        loss(**values)
+
+
+def test_a_graph_takes_a_join_for_the_edges_of_its_warm_up(driver):
+    loss, values = loss_of("join"), RULES["join"][1]()
+    with driver.capturing(), pytest.raises(lc.LogicError, match="warmed up"):
+        loss(**values)
+    expected = loss(**values)
+    with driver.capturing():
+        torch.testing.assert_close(loss(**values), expected)
+        assert loss(**values | {"E": values["E"].flip(0)}).isnan()
+
+
 def test_the_indices_of_a_models_inputs_are_checked_by_a_kernel(driver):
     model, values = torch.nn.Linear(3, 1), {"X": logits(6, 3), "a": torch.tensor([5, 0, 2])}
     loss = lc.logic_to_loss("forall e: P(X[a[e]])", {"P": lc.Predicate(model, activation="sigmoid"), "a": values["a"]})

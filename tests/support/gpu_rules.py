@@ -30,6 +30,10 @@ RULES = {
     "pixels": ("forall h, w: ~(T(h, w, 0) & T(h + 1, w, 1))", lambda: {"T": logits(1, 3, 9, 40).movedim(1, -1)}),
     "count": ("at_most 3 i: Y(i)", lambda: {"Y": logits(9, 20)}),
     "long count": ("exactly 2 i: Y(i)", lambda: {"Y": logits(2, 70)}),
+    "join": (
+        "forall u: Y(u) -> exists (a, v) in E where a == u: ~Y(v)",
+        lambda: {"Y": logits(1, 30), "E": torch.arange(180).view(90, 2) ** 2 // 7 % 30},
+    ),
     "later steps": ("forall t: Y(t) -> exists u where u > t: ~Y(u)", lambda: {"Y": logits(12)}),
 }
 

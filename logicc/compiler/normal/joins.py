@@ -112,7 +112,7 @@ class Joins:
 
     @remembered
     def matches(self, keys: Node, wanted: Node, column: Node) -> Node:
-        return t.Once(joins.Matcher(), (keys, wanted, column), None)
+        return t.Once(joins.Matcher(), (keys, wanted, column, t.Context("checks")), None)
 
     def along_matches(self, scope: _Scope, position: int, sides: _Sides) -> _Scope:
         (over, guards, parts), (key, wanted) = scope, sides

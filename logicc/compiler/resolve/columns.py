@@ -89,7 +89,11 @@ def over_groups(scope: Scope, data: Expr) -> tuple[Axis, list[Term]] | None:
     present = scope.source(column.present) if column and column.present else None
     source = scope.source(known)
     values = t.Table(
-        t.whole(scope.environment.groups.setdefault(source, Groups()), source, present), 1, None, None, None
+        t.whole(scope.environment.groups.setdefault(source, Groups()), source, present, t.Context("checks")),
+        1,
+        None,
+        None,
+        None,
     )
     axis = scope.new_axis(t.size_of(values, 0), t.LONG)
     term = Term(t.select(values, [axis]), "float" if known.dtype.is_floating_point else "int")

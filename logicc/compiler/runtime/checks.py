@@ -50,6 +50,7 @@ class Checks:
 
     def __init__(self, immediate: bool, validates: bool = True, may_repeat: bool = False) -> None:
         self.immediate, self.validates = immediate and validates, validates
+        self.reads_freely = immediate
         self.may_repeat = may_repeat  # the call runs no model, whose statistics and collectives must not run twice
         self.pending: list[_Check | _Flag] = []
         self.last_flag: Tensor | None = None  # each kernel takes it over, so it stands for all of them
@@ -60,12 +61,12 @@ class Checks:
 
     def may_assume(self, tensor: Tensor) -> bool:
         """Whether a step can leave its look at a tensor's values to the call's one wait. In a CUDA graph it must."""
-        return not self.immediate and (self.may_repeat and self.validates or execution.is_capturing(tensor))
+        return not self.reads_freely and (self.may_repeat and self.validates or execution.is_capturing(tensor))
 
-    def assume(self, is_wrong: Tensor, otherwise: Callable[[], None]) -> None:
-        """`otherwise` raises what makes the call run again."""
-        either = is_wrong if self.last_flag is None else is_wrong | self.last_flag
-        self.flag(either, lambda _: otherwise() if is_wrong else None)
+    def assume(self, against: list[Tensor], otherwise: Callable[[], None]) -> None:
+        """That no entry of those masks is set. `otherwise` raises what makes the call run again."""
+        earlier = [] if self.last_flag is None else [self.last_flag]
+        self.flag(any_of([*against, *earlier]), lambda _: otherwise() if any_of(against) else None)
 
     def require(
         self, holds: Tensor, values: Tensor, describe: Callable[..., str], details: tuple[Any, ...], site: Site
@@ -107,6 +108,17 @@ class Checks:
             if readable and _any_fails(readable):
                 for check in readable:
                     check.raise_if_failed()
+
+
+def any_of(masks: list[Tensor]) -> Tensor:
+    """In two launches. A mask's order does not matter, so a transposed one is read as it lies."""
+    flat = [(mask if mask.is_contiguous() else mask.permute(*range(mask.dim())[::-1])).flatten() for mask in masks]
+    return (torch.cat(flat) if len(flat) > 1 else flat[0]).any()
+
+
+def refuse_in_graph(tensor: Tensor, what: str) -> None:
+    if execution.is_capturing(tensor):
+        raise LogicError(f"{what} must wait for the GPU, which nothing in a CUDA graph can. Call it outside the graph.")
 
 
 def _any_fails(checks: list[_Check | _Flag]) -> Tensor:

@@ -87,6 +87,6 @@ def under_ceiling(counts: Tensor, cases: int, top: int, ceiling: Ceiling, checks
     if is_traced() or counts.is_meta:
         checks.require(counts <= top, counts, _too_high, (top,), site)
     elif checks.may_assume(counts):
-        checks.assume((counts > top).any(), raise_if_too_low)
+        checks.assume([counts > top], raise_if_too_low)
     else:
         raise_if_too_low()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from logicc.compiler.runtime import execution
+from logicc.compiler.runtime.checks import Checks, RunAgain, any_of, refuse_in_graph
 from logicc.compiler.runtime.execution import can_peek, is_ordinary, is_traced
 
 _Result = TypeVar("_Result")
@@ -37,9 +40,9 @@ class Matches(NamedTuple):
 class _Copy:
     """What a tensor held. Its version counter would miss a change through NumPy or `.data`."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, reads_freely: bool) -> None:
         self.layout = _layout(tensor)
-        memory = _memory(tensor)
+        memory = _memory(tensor) if reads_freely else None
         self.content = tensor.detach().clone() if memory is None else bytearray(memory)
 
     def equals(self, tensor: Tensor) -> bool:
@@ -67,15 +70,41 @@ class _LastResult(Generic[_Result]):
 
     def __init__(self) -> None:
         self.last: tuple[list[_Copy], _Result] | None = None
+        self.is_steady = True  # on a GPU, until it has changed once. Comparing would then cost a second wait
+        self.in_graphs: list[object] = []  # a CUDA graph reads these at each replay
 
-    def of(self, function: Callable[..., _Result], *tensors: Tensor) -> _Result:
+    def of(self, function: Callable[..., _Result], checks: Checks, *tensors: Tensor) -> _Result:
         if is_traced():  # a tensor of torch.func must not outlive its transform
             return function(*tensors)
-        last = self.last
-        if last is None or not all(map(_Copy.equals, last[0], tensors)):
+        last = self.last if self.is_steady else None
+        if last is not None and checks.reads_freely:
+            is_same = all(map(_Copy.equals, last[0], tensors))
+        else:
+            is_same = last is not None and self.seems_same(last[0], tensors, checks)
+        if last is None or not is_same:
+            refuse_in_graph(tensors[0], "A join that has not been warmed up with these same edges")
             with torch.inference_mode(False):  # a later call may save the result for its backward pass
-                last = self.last = list(map(_Copy, tensors)), function(*tensors)
+                last = [_Copy(own, checks.reads_freely) for own in tensors if self.is_steady], function(*tensors)
+            self.last = last
         return last[1]
+
+    def seems_same(self, copies: list[_Copy], tensors: Sequence[Tensor], checks: Checks) -> bool:
+        """On a GPU. Where it can, it leaves the answer to the call's one wait."""
+        contents = [copy.content for copy in copies if isinstance(copy.content, Tensor)]
+        if len(contents) < len(tensors) or [copy.layout for copy in copies] != list(map(_layout, tensors)):
+            return False
+        differences = list(map(torch.ne, contents, tensors))
+        if not checks.may_assume(tensors[0]):
+            self.is_steady = not any_of(differences)
+            return self.is_steady
+        if execution.is_capturing(tensors[0]):
+            self.in_graphs.append(self.last)
+        checks.assume(differences, self.run_again)
+        return True
+
+    def run_again(self) -> None:
+        self.is_steady = False
+        raise RunAgain
 
 
 class Groups(_LastResult[Tensor]):
@@ -83,13 +112,14 @@ class Groups(_LastResult[Tensor]):
 
     __name__ = "distinct"
 
-    def __call__(self, values: Tensor, present: Tensor | None) -> Tensor:
-        return self.of(_distinct, values) if present is None else self.of(_distinct, values, present)
+    def __call__(self, values: Tensor, present: Tensor | None, checks: Checks) -> Tensor:
+        given = [values] if present is None else [values, present]
+        return self.of(partial(_distinct, checks.reads_freely), checks, *given)
 
 
-def _distinct(values: Tensor, present: Tensor | None = None) -> Tensor:
+def _distinct(reads_freely: bool, values: Tensor, present: Tensor | None = None) -> Tensor:
     values = values.detach() if present is None else values.detach()[present]
-    return values.unique_consecutive() if _is_sorted(values) else values.unique()
+    return values.unique_consecutive() if reads_freely and _is_sorted(values) else values.unique()
 
 
 def _is_sorted(values: Tensor) -> bool:
@@ -99,28 +129,29 @@ def _is_sorted(values: Tensor) -> bool:
 class Matcher(_LastResult[Matches]):
     __name__ = "join"
 
-    def __call__(self, keys: Tensor, wanted: Tensor, column: int | None) -> Matches:
+    def __call__(self, keys: Tensor, wanted: Tensor, column: int | None, checks: Checks) -> Matches:
         """With a `column`, the keys are that column of an edge list."""
 
         def matched(keys: Tensor, wanted: Tensor) -> Matches:
             keys, wanted = keys.detach(), wanted.detach()
             if column is None:
-                return _matches(keys, wanted)
-            matches, ranges = _matches(keys[:, column], wanted), _ranges(keys)
+                return _matches(keys, wanted, [], checks.reads_freely)
+            matches = _matches(keys[:, column], wanted, _ends(keys), checks.reads_freely)
+            ranges = matches.figures.ranges
             is_narrow = ranges and all(low >= -(2**31) and high < 2**31 for low, high in ranges)  # half as much to read
-            columns = _in_order(keys.int() if is_narrow else keys, matches.order)
-            return matches._replace(columns=columns, figures=matches.figures._replace(ranges=ranges))
+            return matches._replace(columns=_in_order(keys.int() if is_narrow else keys, matches.order))
 
-        matches = self.of(matched, keys, wanted)
+        matches = self.of(matched, checks, keys, wanted)
         if column is not None and keys.requires_grad:
             return matches._replace(columns=_in_order(keys, matches.order))
         return matches
 
 
-def _ranges(rows: Tensor) -> tuple[tuple[int, int], ...]:
+def _ends(rows: Tensor) -> list[Tensor]:
+    """The least and then the greatest of each column."""
     if rows.dtype not in (torch.int64, torch.int32) or not rows.numel() or is_traced():
-        return ()
-    return tuple([(int(low), int(high)) for low, high in map(torch.aminmax, rows.unbind(1))])
+        return []
+    return [end for column in rows.unbind(1) for end in column.aminmax()]
 
 
 def _in_order(rows: Tensor, order: Tensor) -> Tensor:
@@ -136,7 +167,8 @@ def _is_mapped_over(keys: Tensor, wanted: Tensor) -> bool:
     return False
 
 
-def _matches(keys: Tensor, wanted: Tensor) -> Matches:
+def _matches(keys: Tensor, wanted: Tensor, ends: list[Tensor], reads_freely: bool) -> Matches:
+    """A GPU is waited for once, at the end."""
     order, size = torch.arange(len(keys), device=keys.device), len(keys)
     if not size or not wanted.numel() or is_traced() and _is_mapped_over(keys, wanted):
         # Any case may match. Under torch.func, the rule keeps its equation for this.
@@ -147,8 +179,8 @@ def _matches(keys: Tensor, wanted: Tensor) -> Matches:
     keys, wanted = keys.to(dtype).contiguous(), wanted.to(dtype).contiguous()
     if dtype.is_floating_point:  # NaN equals nothing
         keys, order = keys[keys == keys], order[keys == keys]
-    is_sorted = _is_sorted(keys)
-    low, high = (int(end) for end in keys.aminmax()) if dtype is torch.long else (0, 2**31)
+    is_sorted = reads_freely and _is_sorted(keys)
+    low, high = (int(end) for end in keys.aminmax()) if dtype is torch.long and reads_freely else (0, 2**31)
     if high - low < min(4 * size + wanted.numel(), 2**31 - 2):  # node numbers: counting is faster than searching
         keys = keys - low if low else keys
         order = order if is_sorted else keys.int().argsort(stable=True)
@@ -160,8 +192,10 @@ def _matches(keys: Tensor, wanted: Tensor) -> Matches:
             order = order[places]
         start = torch.searchsorted(keys, wanted)
         counts = (torch.searchsorted(keys, wanted, right=True) - start) * (wanted == wanted)
-    total = int(counts.sum())
-    figures = Figures(int(counts.max()), total, total / counts.numel(), is_sorted and len(order) == size)
+    numbers = [counts.max(), counts.sum(), *ends]
+    widest, total, *rest = map(int, numbers) if reads_freely or is_traced() else torch.stack(numbers).tolist()
+    ranges = tuple(zip(rest[::2], rest[1::2]))
+    figures = Figures(widest, total, total / counts.numel(), is_sorted and len(order) == size, ranges)
     return Matches(order, start, counts, figures)
 
 
@@ -177,11 +211,11 @@ def is_inside(figures: Figures, column: int, limit: int) -> bool:
 
 def pairs(matches: Matches) -> Tensor:
     """A row with the place of each wanted value, and a row with the case that matches it."""
-    owners, steps = entries_of_lists(matches.counts)
+    owners, steps = entries_of_lists(matches.counts, matches.figures.total)
     return torch.stack([owners, matches.order[matches.start[owners] + steps]])
 
 
-def entries_of_lists(lengths: Tensor) -> tuple[Tensor, Tensor]:
+def entries_of_lists(lengths: Tensor, total: int | None = None) -> tuple[Tensor, Tensor]:
     """For lists that lie end to end: the list that each entry belongs to, and its position in that."""
-    owners = torch.repeat_interleave(lengths)
+    owners = torch.repeat_interleave(lengths, output_size=total)
     return owners, torch.arange(len(owners), device=owners.device) - (lengths.cumsum(0) - lengths)[owners]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from logicc.compiler.runtime.checks import refuse_in_graph
 from logicc.compiler.runtime.site import Site
 from logicc.logic.quantifiers import types_of
 
@@ -53,6 +54,7 @@ def positions(length: int, start: int, device: torch.device) -> Tensor:
 
 def kept_cases(mask: Tensor) -> Tensor:
     """One row of positions for each axis of the mask."""
+    refuse_in_graph(mask, "A model that runs only on the pairs that a guard keeps")
     return mask.nonzero().t().contiguous()
 
 
