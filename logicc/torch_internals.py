@@ -31,6 +31,7 @@ untransformed = torch._C._DisableFuncTorch
 _AUTOGRAD = torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality).add(
     torch._C.DispatchKey.ADInplaceOrView
 )
+copy_each = torch._foreach_copy_  # in one launch
 assert_in_graph = torch._assert_async
 
 # By name, since importing some of these classes takes a second. Each has the key of the module that it holds.

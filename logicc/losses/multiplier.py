@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from logicc.compiler.ir.nodes import Op
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.execution import can_peek
 from logicc.errors import LogicError
+from logicc.losses.on_scalars import applied, by_kernel
 from logicc.losses.weights import check_weight
-from logicc.torch_internals import is_transformed
+from logicc.torch_internals import copy_each, is_transformed
 
 # The controller works on a level, from which the weight grows exponentially near 0 and quadratically further up.
 # The error is relative, so the constants below do not depend on the size of the loss.
@@ -36,7 +39,7 @@ _Number = Any  # a float or a tensor with no dimensions, which share their opera
 class _Arithmetic(NamedTuple):
     """On a CPU the controller computes with floats, since its 70 operations would take torch 0.2 ms.
 
-    Elsewhere it computes with tensors, so that it waits for no device and can be compiled.
+    On a GPU they are one kernel. Elsewhere they are on tensors, which wait for no device and can be compiled.
     """
 
     where: Callable[[_Number, _Number, _Number], _Number]
@@ -49,6 +52,12 @@ _ON_FLOATS = _Arithmetic(
     lambda test, a, b: a if test else b, max, min, lambda x: max(x, 0) + math.log1p(math.exp(-abs(x)))
 )
 _ON_TENSORS = _Arithmetic(torch.where, torch.clamp_min, torch.clamp_max, nn.functional.softplus)
+_IN_A_KERNEL = _Arithmetic(
+    partial(applied, Op.SELECT),
+    partial(applied, Op.MAX),
+    partial(applied, Op.MIN),
+    lambda x: -applied(Op.LOG_SIGMOID, -x),
+)
 
 
 class _Control(NamedTuple):
@@ -92,6 +101,18 @@ def _step(old: _Control, measured: _Number, target: float, arithmetic: _Arithmet
     fastest = at_least(0.999 * old.fastest, fall)
     new = _Control(integral, withheld - released, error, unrest, recent, earlier, peak, fastest, steps)
     return new, at_least(softplus(integral + gain * error) - _AT_LOWEST, 0) ** 2
+
+
+def _moved(
+    arithmetic: _Arithmetic, control: Sequence[_Number], weight: _Number, measured: _Number, target: float, first: float
+) -> list[_Number]:
+    """The next weight, and then the state, with no branch on a value."""
+    new, factor = _step(_Control(*control), measured, target, arithmetic)
+    pairs = zip((first * factor, *new), (weight, *control))
+    return [arithmetic.where(abs(measured) < math.inf, *pair) for pair in pairs]
+
+
+_moved_in_a_kernel = partial(_moved, _IN_A_KERNEL)
 
 
 class Multiplier(nn.Module):
@@ -142,22 +163,28 @@ class Multiplier(nn.Module):
         if can_peek(self.weight) and not is_distributed():
             total, count = (part.item() if isinstance(part, Tensor) else part for part in (total, count))
             return total / count if count else math.nan
-        pair = torch.stack([torch.as_tensor(part).detach().to(self.weight).reshape(()) for part in (total, count)])
-        if is_distributed():
-            dist.all_reduce(pair)
+
+        def on_device(part: Tensor | float) -> Tensor:  # copying a number there would wait
+            is_tensor = isinstance(part, Tensor)
+            return part.detach().to(self.weight).reshape(()) if is_tensor else torch.full_like(self.weight, part)  # type: ignore[union-attr, arg-type]
+
+        if not is_distributed():
+            return on_device(total) if type(count) is float and count == 1 else on_device(total) / on_device(count)
+        dist.all_reduce(pair := torch.stack([on_device(total), on_device(count)]))
         return (pair[0] / pair[1]).item() if can_peek(pair) else pair[0] / pair[1]
 
     def _move(self, measured: Tensor | float) -> None:
         """An overflow, or a batch with no cases, says nothing."""
         weight, control, target = self.weight, self.control, self.rate or self.tolerance
         if isinstance(measured, Tensor):
-            new, factor = _step(_Control(*control.unbind()), measured, target, _ON_TENSORS)
-            weight.copy_(torch.where(measured.isfinite(), (self.initial or 1) * factor, weight))
-            control.copy_(torch.where(measured.isfinite(), torch.stack(new), control))
+            given = weight, measured, target, self.initial or 1.0
+            if (new := by_kernel(_moved_in_a_kernel, control, *given)) is None:
+                new = torch.stack(_moved(_ON_TENSORS, control.unbind(), *given))
+            copy_each([weight, control], [new[0], new[1:]])
         elif abs(measured) <= _LARGEST_FLOAT32:
-            new, factor = _step(_Control(*control.tolist()), measured, target, _ON_FLOATS)
+            state, factor = _step(_Control(*control.tolist()), measured, target, _ON_FLOATS)
             weight.fill_((self.initial or 1) * factor)
-            control.copy_(torch.frombuffer(array("f", new), dtype=torch.float32))
+            control.copy_(torch.frombuffer(array("f", state), dtype=torch.float32))
 
     def follow(self, loss: Tensor, total: Tensor, count: Tensor | float = 1.0) -> None:
         """Update when the gradient reaches `loss`, so that a loss which is only looked at moves nothing."""

@@ -235,6 +235,22 @@ def test_without_validation_a_multiplier_outlives_a_bad_batch():
     torch.testing.assert_close(multiplier.state_dict(), before)
 
 
+@pytest.mark.parametrize("tolerance", [0.0, 2.0])
+def test_a_multiplier_moves_in_one_kernel_as_it_does_on_a_cpu(tolerance):
+    multipliers, losses = [lc.Multiplier(0.5, tolerance) for _ in range(2)], torch.rand(40) * torch.linspace(8, 1, 40)
+    losses[7] = math.nan
+    for loss in losses:
+        multipliers[0].update(loss)
+    with Driver().installed() as driver:
+        for loss in losses:
+            multipliers[1].update(loss)
+        assert len(driver.work) == len(losses)
+        torch.testing.assert_close(*[own.state_dict() for own in multipliers], rtol=1e-4, atol=1e-5)
+        combined = lc.CombinedLoss({"rule": loss_of("count")}, {"rule": multipliers[1]})
+        counts = counts_of(driver, lambda **values: combined({"rule": values}), RULES["count"][1]())
+    assert counts.launches <= 10 and counts.waits == 0
+
+
 def test_validate_takes_a_boolean():
     with pytest.raises(lc.LogicError, match="True or False"):
         lc.logic_to_loss("P", validate="no")
@@ -270,7 +286,7 @@ def test_a_count_that_varies_shares_the_one_wait(driver):
 
 @pytest.mark.parametrize("with_model", [False, True])
 def test_a_join_waits_once_whether_or_not_its_edges_change(driver, with_model):
-    body = "P(Y[v])" if with_model else "Y(v)"
+    body = "P(Y, v)" if with_model else "Y(v)"
     symbols = {"P": lc.Predicate(lambda y: y, activation="sigmoid")} if with_model else {"Y": SIGMOID}
     loss = lc.logic_to_loss(f"forall u in range(20): forall (a, v) in E where a == u: {body} | u > 99", symbols)
     values = {"Y": logits(1, 30), "E": torch.randint(30, (90, 2))}

@@ -19,6 +19,7 @@ from logicc.compiler.render.cuda import driver, kernel
 from logicc.compiler.render.llvm import places
 from logicc.compiler.runtime import execution
 from logicc.compiler.runtime.signature import Mode
+from logicc.losses import multiplier
 
 from .grid import Grid
 from .ptx import Program
@@ -243,7 +244,7 @@ class Driver:
         def spoiled(make, *arguments, **options):
             tensor = make(*arguments, **options)
             # Where no kernel runs, none clears its flag, and the results must be fit to index and to compute with.
-            if tensor.is_cpu and tensor.numel():
+            if tensor.device.type == "cpu" and tensor.numel():
                 ctypes.memset(data_ptr(tensor), 0xFF * self.runs, tensor.untyped_storage().nbytes())
             return tensor
 
@@ -262,6 +263,7 @@ class Driver:
             (kernel, "current_stream", lambda device: self.stream),
             (execution, "is_capturing", lambda tensor: self.graph is not None),
             (Mode, "reads_freely", False),
+            (multiplier, "can_peek", lambda tensor: False),
         ]
         with contextlib.ExitStack() as stack:
             for change in changes:

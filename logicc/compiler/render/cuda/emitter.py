@@ -53,7 +53,7 @@ class CudaEmitter(Emitter):
             w.lines.append(f"store double 1.0, ptr {self.outcome}")
             if self.tests:
                 self.take_over_flag(self.arguments.pointer(self.pointers - 1))
-        self.firsts = first_additions(steps, facts)
+        self.firsts = {node: first for node, first in first_additions(steps, facts).items() if first.covers(facts)}
         for node, place in places.gradients.items():
             entries = places.entries_to_clear(node, self.firsts.get(node))
             places.clear(self.arguments.pointer(place), widened(facts.forms[node].dtype), entries)
