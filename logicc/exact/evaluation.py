@@ -13,7 +13,7 @@ from logicc.compiler.render import targets
 from logicc.compiler.render.autograd import through_torch
 from logicc.compiler.render.cuda.kernel import Cuda
 from logicc.compiler.runtime import execution
-from logicc.compiler.runtime.execution import is_ordinary, plain
+from logicc.compiler.runtime.execution import is_ordinary, plain, without_autocast
 from logicc.compiler.runtime.logarithms import LOG_FLOOR, capped, floored, is_log_zero
 from logicc.exact import layers
 from logicc.exact.blocks import Leaves
@@ -154,6 +154,11 @@ def _in_torch(run: Run, semiring: Total) -> Tensor:
     return (0 - floored(result)).sum() if run.answer is Answer.LOSS else result
 
 
+def _summed(by_row: Tensor, weights: Tensor, shape: torch.Size) -> Tensor:
+    total = without_autocast(torch.matmul, weights, by_row)
+    return total if len(shape) == 1 else total.view(shape)
+
+
 class _Gradient(torch.autograd.Function):
     """Joins a kernel's results to the graph. Their gradients are known by then, and are only weighted by row."""
 
@@ -179,7 +184,9 @@ class _Gradient(torch.autograd.Function):
         for place, gradient in gradients.items():
             block = run.blocks[place]
             if not block.has_rows:
-                results.append(torch.mv(gradient.t(), arriving.expand(run.rows)).view(block.tensor.shape))
+                results.append(
+                    _summed(gradient, arriving if is_by_row else arriving.expand(run.rows), block.tensor.shape)
+                )
             else:
                 results.append(gradient * (arriving.view(-1, *[1] * (gradient.dim() - 1)) if is_by_row else arriving))
         return tuple(results)

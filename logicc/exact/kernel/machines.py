@@ -119,6 +119,10 @@ class Machine(ABC):
         start = self.mul(number, len(Group._fields))
         return Group(*[self.listed(start, field) for field in range(len(Group._fields))])
 
+    def place(self, group: Group[Value], case: Value) -> Value:
+        """Of one of a group's sums, in the wiring's table."""
+        return self.add(group.start, self.mul(case, self.add(self.mul(group.width, 2), 1)))
+
     def block(self, number: Value) -> Block[Value]:
         start = self.mul(number, len(Block._fields))
         return Block(*[self.argument(self.add(start, HEADER + field)) for field in range(len(Block._fields))])

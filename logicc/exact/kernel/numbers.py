@@ -17,6 +17,7 @@ from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.exact.kernel.machines import Array, Machine
 
 Number = Sequence[Value]
+_EXACT_EXPONENTS = 2.0**23
 
 
 class Product(NamedTuple):
@@ -74,7 +75,7 @@ class Numbers(ABC):
         """`width` is how many there are, where that is known."""
 
     @abstractmethod
-    def share_out(self, row: Value, flow: Value, products: Products) -> None:
+    def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
         """Passes a sum's flow on to the factors of its products."""
 
 
@@ -96,7 +97,7 @@ class Totals(Numbers):
         return (no.sigmoid_mantissa(), no.sigmoid_exponent()), (yes.sigmoid_mantissa(), yes.sigmoid_exponent())
 
     def plain(self, number: Number, top: Value | None = None) -> Value:
-        """The number over 2 to the `top`, which is no less than its exponent."""
+        """The number over 2 to the `top`, which is not far under its exponent."""
         exponent = number[1] if top is None else self.m.sub(number[1], top)
         return self.m.mul(number[0], functions.two_to(self.w, exponent, True))
 
@@ -125,9 +126,14 @@ class Totals(Numbers):
     def total(self, products: Products, width: int | None) -> Number:
         return self.normalised(*(products([], lambda _, only: [*only.number]) if width == 1 else self.added(products)))
 
-    def share_out(self, row: Value, flow: Value, products: Products) -> None:
-        """The sum is added up again, since an exponent may have been too large to take up what its mantissa gained."""
-        total, top = self.added(products)
+    def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
+        """A huge exponent may not have taken up what its mantissa gained, and then the sum is added up again."""
+        w, found = self.w, [*(self.added(products) if width else self.get(row))]
+        if not width:
+            is_huge = self.m.both(self.m.is_set(flow), w.compare("lt", _EXACT_EXPONENTS, w.call("fabs", found[1])))
+            with w.only_if(w.any_lane(is_huge), found, True):
+                found[:] = self.added(products)
+        total, top = found
         scale = self.w.binary("div", flow, total)
 
         def each(state: list[Value], product: Product) -> list[Value]:
@@ -160,7 +166,7 @@ class Greatest(Numbers):
     def total(self, products: Products, width: int | None) -> Number:
         return products([self.m.by_row(-math.inf)], lambda top, product: [self.m.greater(product.number[0], top[0])])
 
-    def share_out(self, row: Value, flow: Value, products: Products) -> None:
+    def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
         w, (best,) = self.w, self.get(row)
 
         def each(left: list[Value], product: Product) -> list[Value]:

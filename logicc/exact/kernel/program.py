@@ -34,6 +34,8 @@ class Program:
         with w.only_if(m.has_rows()):
             with m.in_parts(self.wiring.end) as row:
                 m.flows.set(row, 0.0)
+            with m.in_parts(self.wiring.spare) as row:
+                m.spare.set(row, 0.0)
             with m.in_parts(w.constant(2, INT)) as row:
                 self.numbers.set(row, self.numbers.of_test(m.is_set(row)))
         state = [w.constant(True, BOOL), w.constant(False, BOOL)]
@@ -163,9 +165,9 @@ class Program:
 
     def go_down(self, total: Value, allowed: Value, noted: Value) -> None:
         m, w, wiring = self.m, self.w, self.wiring
-        first, stop = self.groups()
+        (first, stop), is_last = self.groups(), w.compare("eq", m.add(self.step, 1), self.call.steps)
         with w.loop(first, stop, 1) as number:
-            Sums(self.numbers, m.group(m.sub(m.add(first, stop), m.add(number, 1)))).backward()
+            Sums(self.numbers, m.group(m.sub(m.add(first, stop), m.add(number, 1)))).backward(self.step, is_last)
         pull = w.select(w.binary("or", self.is_given, self.is_zero(noted)), 0.0, m.by_row(1.0))
         with self.blocks() as (block, leaves):
             # What the two passes send to a shared block adds up in its flows.
@@ -174,7 +176,6 @@ class Program:
             if not self.adds_up:
                 with w.only_if(m.is_set(block.choices)):
                     leaves.write_choices(m.fails(self.is_zero(total)))
-        is_last = w.compare("eq", m.add(self.step, 1), self.call.steps)
         results = m.sub(w.select(is_last, wiring.fixed_end, wiring.end), wiring.states)
         with m.in_parts(w.select(self.is_fixed, 0, wiring.states)) as state:
             m.flows.set(m.add(results, state), leaves.taken_flow(m.add(wiring.first_state, state)))

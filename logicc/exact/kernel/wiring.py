@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logicc.compiler.graph.nodes import grouped
 from logicc.exact.circuit import Circuit
-from logicc.exact.kernel.arguments import TILE, Group, Wiring
+from logicc.exact.kernel.arguments import KEPT_STEPS, TILE, Group, Wiring
 from logicc.exact.structure import independent_parts
 from logicc.exact.sums import ONE, ZERO, Pairs
 
@@ -92,7 +92,7 @@ def wired(circuit: Circuit, is_shared: Sequence[bool], device: torch.device) -> 
                 listed += pair
         if is_matrix:
             padded = -(-len(sums) // TILE) * TILE
-            coefficients, spare = coefficients + 2 + padded * width, spare + 2 + width + padded
+            coefficients, spare = coefficients + 2 + padded * width, spare + 2 + (width + padded) * (1 + KEPT_STEPS)
     table = torch.frombuffer(array("i", heads + listed), dtype=torch.int32).to(device)
     numbers = Wiring(
         0, len(fixed), len(groups), circuit.fixed_blocks, len(circuit.blocks), circuit.first_of_step, first_state,
