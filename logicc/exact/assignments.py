@@ -84,7 +84,7 @@ def _finished(problem: Problem, choices: Choices, feasible: Tensor, optimal: Ten
 
 def _best_at_once(problem: Problem) -> Assignments | None:
     """In one run of the kernel. None if that cannot read the tensors as they are, or finds NaN in them."""
-    predicates = list(problem.predicates())
+    predicates = problem.predicates()
     if torch.compiler.is_compiling() or (found := problem.as_given([f.number for _, f in predicates])) is None:
         return None
     outcome, values = by_kernel(found[0], BEST, found[1]), {}

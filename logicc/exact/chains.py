@@ -42,10 +42,10 @@ class Letters:
     cuts: dict[int, list[int]]  # by family: BEGUN, REMAINS, or that of a mask's length
     tensors: Cache = field(default_factory=lambda: Cache(512))
 
-    def _build(self, key: tuple[int, torch.device]) -> tuple[Tensor, Tensor, dict[int, Tensor]]:
-        """For a length: each step's letter but for the masks, the steps' numbers, and the cuts of each mask."""
+    def _build(self, key: tuple[int, torch.device]) -> tuple[Tensor, Tensor, list[tuple[int, Tensor, int]]]:
+        """For a length: each step's letter but for the masks, the steps' numbers, and each mask's cuts and stride."""
         length, device = key
-        cuts = {family: torch.tensor(own, device=device) for family, own in self.cuts.items() if family >= 0}
+        cuts = [(f, torch.tensor(own, device=device), self.stride(f)) for f, own in self.cuts.items() if f >= 0]
         letters = torch.tensor(self.without_masks(length), device=device)
         return letters[None], torch.arange(-self.lead, length, device=device), cuts
 

@@ -81,11 +81,10 @@ def by_kernel(run: Run, semiring: Total, chosen: Sequence[int] = ()) -> Outcome 
             mask = places.masks[0]
         gradient = choices = 0
         if place in chosen:
-            shape = tensor.shape[:-1] if reading == "softmax" else tensor.shape
-            outputs[place] = torch.empty(shape, dtype=torch.long, device=device)
+            outputs[place] = tensor.new_empty([*tensor.shape][: -1 if reading == "softmax" else None], dtype=torch.long)
             choices = outputs[place].data_ptr()
         elif is_training and given.requires_grad:
-            outputs[place] = torch.empty(tensor.shape if has_rows else (rows, span), dtype=dtype, device=device)
+            outputs[place] = torch.empty_like(tensor) if has_rows else tensor.new_empty(rows, span)
             gradient = outputs[place].data_ptr()
         is_shared = place < circuit.fixed_blocks and not (has_rows or choices or aims is not None)
         are_shared.append(is_shared)
@@ -100,7 +99,7 @@ def by_kernel(run: Run, semiring: Total, chosen: Sequence[int] = ()) -> Outcome 
         if not is_ordinary(mask, device) or (length := mask.shape[-1]) > _LONGEST:
             return None
         masked = mask.data_ptr(), length * (mask.numel() > length), length
-    results = torch.empty(rows, dtype=dtype, device=device)
+    results = zero.new_empty(rows)
     call = rows, steps, results.data_ptr(), bool(outputs), has_targets, answer, *masked
     wiring = circuit.forms.get(circuit, (wired, tuple(are_shared), device), False)
     numbers = Totals if semiring is TOTAL else Greatest
@@ -155,7 +154,7 @@ def _in_torch(run: Run, semiring: Total) -> Tensor:
 
 
 def _summed(by_row: Tensor, weights: Tensor, shape: torch.Size) -> Tensor:
-    total = without_autocast(torch.matmul, weights, by_row)
+    total = without_autocast(torch.mv, by_row.t(), weights)
     return total if len(shape) == 1 else total.view(shape)
 
 

@@ -33,14 +33,14 @@ class Form:
     chain: Chain | None = None
     model: solver.Model | None = None
     layouts: Cache = field(default_factory=lambda: Cache(8))
-    walked: list[tuple[int, ...]] = field(init=False)  # the dimensions of each family's tensor for rows and steps
+    walked: list[list[int]] = field(init=False)  # each family's dimensions for rows and steps, the later first
 
     def __post_init__(self) -> None:
         self.walked = []
         for family in self.families:
             batch, slot = family.batch_dim, family.time_slot if self.chain else None
             step = None if slot is None else slot + (batch is not None and batch <= slot)
-            self.walked.append(tuple([dim for dim in (batch, step) if dim is not None]))
+            self.walked.append(sorted([dim for dim in (batch, step) if dim is not None], reverse=True))
 
     def _build(self, key: tuple[Sequence[tuple[int, ...]], torch.device]) -> Layout:
         """The key has each family's shape, without rows and steps."""
@@ -67,5 +67,5 @@ class Compiled:
     sizes: list[int]  # of the variables
     levels: dict[int, tuple[Tensor, bool]]
     families: Sequence[Family]
-    names: Sequence[str | None]
+    predicates: Sequence[tuple[str, Family]]  # by name
     length: int = 0  # of a chain

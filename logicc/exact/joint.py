@@ -103,7 +103,7 @@ class JointFormula:
         self.scorers = [class_terms.score(expansion, score, None) for score in scores]
         sources = expansion.sources
         self.rules, self.purpose, self.families = rules, purpose, list(sources.families.values())
-        self.names = _names(self.families)
+        self.predicates = [(name, own) for name, own in zip(_names(self.families), self.families) if name]
         self.fixed = [table for table in sources.tables if table.fixed]
         self.data = [table for table in sources.tables if not table.fixed]
         self.sizes = list(dict.fromkeys([*sources.sizes, *[s for table in self.fixed for s in sizes_under(table)]]))
@@ -133,7 +133,7 @@ class JointFormula:
         return [grounder(case) for grounder in self.grounders], [s for scorer in self.scorers for s in scorer(case)]
 
     def result(self, case: Case, rules: Form, everything: Form | None) -> Compiled:
-        return Compiled(rules, everything, case.ground.sizes, case.levels, self.families, self.names)
+        return Compiled(rules, everything, case.ground.sizes, case.levels, self.families, self.predicates)
 
     @property
     def is_normalised(self) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Self
 
 import torch
@@ -34,13 +34,12 @@ class Problem:
     ) -> None:
         self.compiled, self.families, self.rows, self.places = compiled, compiled.families, rows, places
         self.given = given = [plain(tensor) for tensor in tensors]
-        if zero.dtype != torch.float64 and torch.float64 in [tensor.dtype for tensor in given]:
-            zero = zero.double()
-        self.zero = zero
+        dtypes = [tensor.dtype for tensor in given]
+        self.zero = zero = zero.double() if torch.float64 in dtypes else zero
         self.laid_out: tuple[Form, Layout] | None = None  # the latest
-        for number, tensor in enumerate(given):
-            if tensor.dtype != zero.dtype and not self.families[number].is_evidence:
-                given[number] = tensor.to(zero.dtype)
+        for number, dtype in enumerate(dtypes):
+            if dtype != zero.dtype and not self.families[number].is_evidence:
+                given[number] = given[number].to(zero.dtype)
 
     def tensor(self, family: Family) -> Tensor:
         """With the rows first, and harmless where masks leave it out."""
@@ -66,8 +65,8 @@ class Problem:
     def per_row(self, values: Tensor) -> Tensor:
         return values[0] if self.rows is None else values
 
-    def predicates(self) -> Iterator[tuple[str, Family]]:
-        return iter([(name, family) for family, name in zip(self.families, self.compiled.names) if name])
+    def predicates(self) -> Sequence[tuple[str, Family]]:
+        return self.compiled.predicates
 
     def log_weights(self, family: Family, soft: bool = False) -> Tensor:
         """Of a predicate: by row, position and value."""
@@ -79,8 +78,10 @@ class Problem:
             return self.laid_out[1]
         compiling, sizes = torch.compiler.is_compiling(), []
         for tensor, dims in zip(self.given, form.walked):
-            own = tuple([size for dim, size in enumerate(tensor.shape) if dim not in dims]) if dims else tensor.shape
-            sizes.append(concrete(tuple(own)) if compiling else own)
+            own = list(tensor.shape)
+            for dim in dims:
+                own.pop(dim)
+            sizes.append(concrete(tuple(own)) if compiling else tuple(own))
         key = (tuple(sizes), self.zero.device)
         if not compiling and type(self.zero) is not Tensor:  # fake tensors meet only their like
             return form._build(key)
@@ -95,20 +96,18 @@ class Problem:
         is_kept = not torch.compiler.is_compiling() and type(self.zero) is Tensor
         key = (length, device)
         codes, steps, cuts = letters.tensors.get(letters, key, False) if is_kept else letters._build(key)
-        for number, own in cuts.items():
+        for number, own, stride in cuts:
             passed = torch.bucketize(self.given[number].unsqueeze(-1) - steps, own)
-            codes = codes.add(passed, alpha=letters.stride(number))
+            codes = codes.add(passed, alpha=stride)
         return Leaves(CODES, codes, 1, feed.values, codes.shape[0] != 1, length + letters.lead)
 
     def is_read_whole(self, feed: Feed) -> bool:
-        """Whether a family's tensor is that of its block of leaves, as it was given."""
+        """Whether a family's tensor is that of its block of leaves, as it was given. The kernel takes one mask."""
         family, places = self.families[feed.family], self.places[feed.family]
         if not feed.is_whole or places is None:
             return feed.is_whole
         positions = self.given[feed.family].shape[family.batch_dim is not None] if feed.repeats else -1
-        return places.is_along(positions, self.count) and all(
-            other is None or other.masks[0] is places.masks[0] for other in self.places
-        )
+        return places.is_along(positions, self.count) and places.masks[0] is next(filter(None, self.places)).masks[0]
 
     def leaves(self, form: Form, feed: Feed, weights: Weights, semiring: Total) -> Leaves:
         lead = form.chain.letters.lead if form.chain else 0
