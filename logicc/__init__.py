@@ -11,7 +11,6 @@ from logicc.grounding import Constant, Function, Predicate
 from logicc.logic import *  # noqa: F403
 from logicc.logic import __all__ as _language
 from logicc.losses.combined import CombinedLoss
-from logicc.losses.exact_queries import Decoded, DecodedTensor
 from logicc.losses.expression import CompiledExpression
 from logicc.losses.logic_loss import LogicLoss
 from logicc.losses.multiplier import Multiplier
@@ -21,8 +20,8 @@ from logicc.tnorms import __all__ as _back_ends
 
 __version__ = "0.1.0"
 __all__ = [
-    "CRF", "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "CycleError", "Decoded",
-    "DecodedTensor", "Finding", "Function", "LimitError",
+    "CRF", "CombinedLoss", "CompiledExpression", "ConflictError", "Constant", "CycleError", "Finding",
+    "Function", "LimitError",
     "LinearThresholdUnitCompiler", "LogicCompiler", "LogicError", "LogicLoss", "Multiplier", "ParseError",
     "Predicate", "Report", "SemanticLossCompiler", "TNormCompiler", "check",
     "compile_logic", "limits", "logic_to_loss",

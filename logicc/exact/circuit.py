@@ -29,8 +29,10 @@ class Circuit:
     states: int
     forms: Cache = field(default_factory=lambda: Cache(8))  # what the evaluators make of it
     firsts: list[int] = field(init=False)  # the first row of each block
+    size: int = field(init=False)  # the rows, with those of one step
 
     def __post_init__(self) -> None:
+        self.size = self.first_of_step + self.step_leaves + self.states + len(self.step)
         starts = itertools.accumulate(self.blocks[:-1], initial=2)
         self.firsts = [start + len(self.fixed) * (place >= self.fixed_blocks) for place, start in enumerate(starts)]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from logicc.exact.variables import CODES, IGNORED, certain
 from logicc.torch_internals import direct_apply, is_eager
 
 _READINGS = {reading: number for number, reading in enumerate(READINGS)}
-_LONGEST = 2**24  # mask, whose positions the kernel holds as floats
+_LONGEST = 2**24  # mask, whose positions the kernel holds as floats; and circuit, whose rows it lists in 32 bits
 
 
 class Run(NamedTuple):
@@ -51,7 +52,7 @@ class Outcome(NamedTuple):
     def is_sound(self) -> bool:
         """The kernel shows bad input as NaN. A CUDA graph cannot ask, and keeps that."""
         if self.has_nan is None:
-            return execution.is_capturing(self.results) or not self.results.isnan().any()
+            return execution.is_capturing(self.results) or not math.isnan(self.results.sum().item())
         return not self.has_nan
 
 
@@ -61,7 +62,7 @@ def by_kernel(run: Run, semiring: Total, chosen: Sequence[int] = ()) -> Outcome 
     if torch.compiler.is_compiling() or not (limits.kernels and is_eager() and (semiring is TOTAL or semiring is BEST)):
         return None
     device, dtype = zero.device, zero.dtype
-    if not (rows and (target := targets.target_for(device)) and is_ordinary(zero, device)):
+    if not (rows and (target := targets.target_for(device)) and is_ordinary(zero, device)) or circuit.size >= _LONGEST:
         return None
     is_training = torch.is_grad_enabled() and not chosen
     alive, outputs, listed, are_shared, mask, has_targets = [], {}, list[int](), [], None, False

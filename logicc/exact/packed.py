@@ -41,7 +41,7 @@ class _Form(NamedTuple):
 def answer(goal: Goal, meanings: Meanings, purpose: Purpose, *fields: object) -> Node:
     """`fields` are those of a `Query`. The result is that of `assignments.best`, or of `queries.marginals`."""
     joint, query = probability.Joint(goal, meanings, goal.rules, False, purpose), Query(*fields)  # type: ignore[arg-type]
-    named = {name: family for name, family in zip(joint.grounding.names, joint.grounding.families) if name}
+    named = dict(joint.grounding.predicates)
     are_masked = tuple([isinstance(joint.sources.places.get(family), t.Whole) for family in named.values()])
     form = t.Const(_Form(query, tuple(named), tuple(named.values()), are_masked), None)
     given = t.Size(

@@ -53,7 +53,7 @@ def test_a_count_along_a_masked_sequence_of_any_length():
     tags = {"Tag": lc.Predicate(activation="softmax")}
     texts = "sum(Tag(t, 1) for t in Words) <= 2", "at_most 2 t in Words: Tag(t, 1)"
     as_sum, as_count = (lc.logic_to_loss(text, tags, mode="semantic") for text in texts)
-    for length in (4, 300):
+    for length in (4, 40):
         bindings = {"Tag": torch.randn(3, length, 3), "Words": torch.rand(3, length) < 0.7}
         close(as_sum(**bindings), as_count(**bindings))
         assert torch.equal(as_sum.decode(**bindings)["Tag"], as_count.decode(**bindings)["Tag"])

@@ -10,6 +10,7 @@ from logicc.exact.variables import CODES
 _N = TypeVar("_N")  # an integer on the host, and a value in the kernel
 READINGS = ("log", "softmax", "sigmoid", CODES)
 TILE = 8  # sums of a matrix that are added up side by side
+ROW_SHIFT = 6  # rows are listed times the bytes of a vector, so that a CPU has only to add them to an address
 KEPT_STEPS = 4  # whose flows to a matrix are added at once
 
 

@@ -16,7 +16,7 @@ from logicc.compiler.render.cuda.driver import Refused
 from logicc.compiler.render.llvm import machine
 from logicc.compiler.render.llvm.memory import STORED
 from logicc.compiler.render.llvm.writer import DOUBLE
-from logicc.compiler.schedule.teams import BLOCK, WARP
+from logicc.compiler.schedule.teams import BLOCK, USUAL_BLOCKS, WARP
 from logicc.exact.kernel.arguments import HEADER, Block
 from logicc.exact.kernel.machines import Lanes, Teams, memory_bytes
 from logicc.exact.kernel.numbers import Numbers
@@ -28,7 +28,6 @@ _CPU = torch.device("cpu")
 _ENTRIES_PER_THREAD = 20_000  # of the wiring, times the steps and the vectors, under which a thread is not worth waking
 _FEW_BLOCKS, _MOST_BLOCKS = 8, 256  # in a GPU's parameters
 _GPU_MEMORY = 2**26  # bytes, past which fewer rows run at once
-_THREADS_PER_MULTIPROCESSOR = 3 * BLOCK
 
 
 def _packed(call: list[int], wired: Wired, blocks: list[int]) -> bytes:
@@ -90,7 +89,7 @@ def on_card(
     if capacity > _MOST_BLOCKS:
         return False
     rows, steps, *_, mask_length = call
-    most = card.multiprocessors * _THREADS_PER_MULTIPROCESSOR
+    most = card.multiprocessors * USUAL_BLOCKS * BLOCK
     size = sum(memory_bytes(wired.numbers, steps, mask_length, numbers.FIELDS, dtype.itemsize))
     at_once = min(rows, max(_GPU_MEMORY // size, 1))
     team = 1 if target.setting() else _team(at_once, wired.widest, most)

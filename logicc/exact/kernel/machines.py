@@ -13,7 +13,7 @@ from logicc.compiler.render.llvm import machine
 from logicc.compiler.render.llvm.memory import STORED, Index, Memory
 from logicc.compiler.render.llvm.writer import BITS, BOOL, DOUBLE, INT, SHORT, Operand, Spread, Value, Writer
 from logicc.compiler.schedule.teams import BLOCK, WARP
-from logicc.exact.kernel.arguments import HEADER, Block, Call, Group, Wiring
+from logicc.exact.kernel.arguments import HEADER, ROW_SHIFT, Block, Call, Group, Wiring
 
 _DTYPES = {type: dtype for dtype, type in STORED.items() if type in (INT, SHORT, "float", DOUBLE)}
 MOST_LANES = 16
@@ -114,6 +114,10 @@ class Machine(ABC):
         w, address = self.w, self.element(self.wiring.table, SHORT, place)
         address = w.pure(f"getelementptr i32, ptr {address}, i64 {after}")
         return w.converted(Value(w.run(f"load i32, ptr {address}"), SHORT), INT)
+
+    def row(self, place: Value, after: int = 0) -> Value:
+        """A row of the circuit that is listed there."""
+        return self.w.binary("ashr exact", self.listed(place, after), ROW_SHIFT)
 
     def group(self, number: Value) -> Group[Value]:
         start = self.mul(number, len(Group._fields))

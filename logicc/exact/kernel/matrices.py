@@ -28,7 +28,7 @@ class Matrix:
         self.numbers, self.m, self.w, self.group = numbers, numbers.m, numbers.w, group
 
     def factor(self, case: Value, column: Value, side: int) -> Value:
-        return self.m.listed(self.m.add(self.m.place(self.group, case), self.m.mul(column, 2)), 1 + side)
+        return self.m.row(self.m.add(self.m.place(self.group, case), self.m.mul(column, 2)), 1 + side)
 
     def tiles(self) -> Value:
         return self.w.binary("udiv", self.m.add(self.group.sums, TILE - 1), TILE)

@@ -25,8 +25,9 @@ class Product(NamedTuple):
     number: Number
 
 
-# Given a state and what updates it for one product, gives the state after all of a sum's.
-Products = Callable[[list[Value], Callable[[list[Value], Product], list[Value]]], list[Value]]
+# Given a state and what updates it for one product, gives the state after all of a sum's. With no state to begin
+# with, that is the first product.
+Products = Callable[[list[Value] | None, Callable[[list[Value], Product], list[Value]]], list[Value]]
 
 
 class Numbers(ABC):
@@ -71,12 +72,11 @@ class Numbers(ABC):
     def times(self, a: Number, c: Number) -> Number: ...
 
     @abstractmethod
-    def total(self, products: Products, width: int | None) -> Number:
-        """`width` is how many there are, where that is known."""
+    def total(self, products: Products) -> Number: ...
 
     @abstractmethod
     def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
-        """Passes a sum's flow on to the factors of its products."""
+        """Passes a sum's flow on to the factors of its products. `width` is their number, where that is known."""
 
 
 class Totals(Numbers):
@@ -117,14 +117,17 @@ class Totals(Numbers):
     def times(self, a: Number, c: Number) -> Number:
         return self.m.mul(a[0], c[0]), self.m.add(a[1], c[1])
 
-    def added(self, products: Products) -> Number:
-        m = self.m
-        (top,) = products([m.by_row(-math.inf)], lambda top, product: [m.greater(top[0], product.number[1])])
-        (total,) = products([m.by_row(-0.0)], lambda total, product: [m.add(total[0], self.plain(product.number, top))])
-        return total, top
+    def plus(self, a: Number, c: Number) -> Number:
+        is_less = self.w.compare("lt", a[1], c[1])
+        lesser, greater = self.w.select(is_less, a[0], c[0]), self.w.select(is_less, c[0], a[0])
+        gap = self.w.call("copysign", self.m.sub(a[1], c[1]), -1.0)
+        return self.w.call("fmuladd", lesser, functions.two_to(self.w, gap, True), greater), self.m.greater(a[1], c[1])
 
-    def total(self, products: Products, width: int | None) -> Number:
-        return self.normalised(*(products([], lambda _, only: [*only.number]) if width == 1 else self.added(products)))
+    def added(self, products: Products) -> Number:
+        return products(None, lambda total, product: [*self.plus(total, product.number)])
+
+    def total(self, products: Products) -> Number:
+        return self.normalised(*self.added(products))
 
     def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
         """A huge exponent may not have taken up what its mantissa gained, and then the sum is added up again."""
@@ -163,8 +166,8 @@ class Greatest(Numbers):
     def times(self, a: Number, c: Number) -> Number:
         return [self.m.add(a[0], c[0])]
 
-    def total(self, products: Products, width: int | None) -> Number:
-        return products([self.m.by_row(-math.inf)], lambda top, product: [self.m.greater(product.number[0], top[0])])
+    def total(self, products: Products) -> Number:
+        return products(None, lambda top, product: [self.m.greater(product.number[0], top[0])])
 
     def share_out(self, row: Value, flow: Value, products: Products, width: int | None) -> None:
         w, (best,) = self.w, self.get(row)

@@ -20,17 +20,19 @@ class Sums:
         self.is_matrix = self.w.compare("le", 0, group.coefficients)
 
     def product(self, place: Value, after: int = 0) -> Product:
-        a, c = self.m.listed(place, after + 1), self.m.listed(place, after + 2)
+        a, c = self.m.row(place, after + 1), self.m.row(place, after + 2)
         return Product((a, c), self.numbers.times(self.numbers.get(a), self.numbers.get(c)))
 
     def products(self, place: Value, width: int | None) -> Products:
         few = [self.product(place, 2 * number) for number in range(width or 0)]
 
-        def folded(state: list[Value], update: Callable[[list[Value], Product], list[Value]]) -> list[Value]:
-            for product in few:
+        def folded(given: list[Value] | None, update: Callable[[list[Value], Product], list[Value]]) -> list[Value]:
+            state, done = ([*(few[0] if few else self.product(place)).number], 1) if given is None else (given, 0)
+            for product in few[done:]:
                 state = update(state, product)
             if width is None:
-                with self.w.loop(place, self.m.add(place, self.m.mul(self.group.width, 2)), 2, state) as own:
+                start, stop = self.m.add(place, 2 * done), self.m.add(place, self.m.mul(self.group.width, 2))
+                with self.w.loop(start, stop, 2, state) as own:
                     state[:] = update(state, self.product(own))
             return state
 
@@ -49,16 +51,16 @@ class Sums:
         with w.only_if(self.is_matrix):
             matrix.multiply()
         for width, case in self.by_width():
-            row = self.m.listed(place := self.m.place(self.group, case))
+            row = self.m.row(place := self.m.place(self.group, case))
             with self.unless_in_matrix(case, None if width else partial(matrix.give, case, row)):
-                numbers.set(row, numbers.total(self.products(place, width), width))
+                numbers.set(row, numbers.total(self.products(place, width)))
 
     def backward(self, step: Value, is_last: Value) -> None:
         """It leaves the sums' own flows at 0, for the next step."""
         m, w, numbers, matrix = self.m, self.w, self.numbers, self.matrix()
         slot = w.binary("urem", step, KEPT_STEPS)
         for width, case in self.by_width():
-            row = m.listed(place := m.place(self.group, case))
+            row = m.row(place := m.place(self.group, case))
             flow = m.flows.get(row)
             m.flows.set(row, 0.0)
             if width == 1:

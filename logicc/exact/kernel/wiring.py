@@ -12,7 +12,7 @@ from torch import Tensor
 
 from logicc.compiler.graph.nodes import grouped
 from logicc.exact.circuit import Circuit
-from logicc.exact.kernel.arguments import KEPT_STEPS, TILE, Group, Wiring
+from logicc.exact.kernel.arguments import KEPT_STEPS, ROW_SHIFT, TILE, Group, Wiring
 from logicc.exact.structure import independent_parts
 from logicc.exact.sums import ONE, ZERO, Pairs
 
@@ -93,9 +93,10 @@ def wired(circuit: Circuit, is_shared: Sequence[bool], device: torch.device) -> 
         if is_matrix:
             padded = -(-len(sums) // TILE) * TILE
             coefficients, spare = coefficients + 2 + padded * width, spare + 2 + (width + padded) * (1 + KEPT_STEPS)
-    table = torch.frombuffer(array("i", heads + listed), dtype=torch.int32).to(device)
+    table = torch.frombuffer(array("i", heads + listed), dtype=torch.int32)
+    table[len(heads) :] <<= ROW_SHIFT
     numbers = Wiring(
         0, len(fixed), len(groups), circuit.fixed_blocks, len(circuit.blocks), circuit.first_of_step, first_state,
-        circuit.states, first_sum + len(circuit.step), max(circuit.blocks, default=0), spare, coefficients,
+        circuit.states, circuit.size, max(circuit.blocks, default=0), spare, coefficients,
     )  # fmt: skip
-    return Wired(table, numbers, max([len(sums) for sums, _ in groups]))
+    return Wired(table.to(device), numbers, max([len(sums) for sums, _ in groups]))
