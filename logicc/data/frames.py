@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable, Sequence
 
 import torch
@@ -35,6 +36,11 @@ def column_at(frame: Frame, key: Hashable) -> Series:
 
 
 def no_such_column(name: str, keys: Iterable[str]) -> str:
+    keys = list(keys)
+    if len(keys) == 1 and (separator := re.search(r"[;\t|]", keys[0])):
+        return (
+            f"There is no column {name}, but only {keys[0]!r:.60}. Read the file with the separator {separator[0]!r}."
+        )
     return f"There is no column {name}. {suggestion(name, keys)}"
 
 

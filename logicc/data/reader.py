@@ -21,7 +21,7 @@ from logicc.data.columns import (
     padded,
     read_column,
 )
-from logicc.data.vocabulary import class_numbers, refuse_mistyped
+from logicc.data.vocabulary import class_numbers, refuse_as_numbers, refuse_mistyped
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
 from logicc.logic.pairs import is_graph_data, pairs_of
@@ -96,6 +96,11 @@ class Reader:
     def checked(self, name: str, column: Column) -> Column:
         if not column.texts and self.uses.compared.get(name) and _is_blank(column):
             column = column._replace(values=column.values.to(CODE), texts=Texts([]))
+        if column.texts and name in self.uses.numeric and name not in self.classes and column.values.dim() == 1:
+            if _is_blank(column):
+                column = column._replace(values=column.values.float(), texts=None)
+            else:
+                refuse_as_numbers(name, column)
         if column.texts and name in self.softmaxes and name in self.classes:
             column = class_numbers(name, column, self.classes[name])
         elif column.texts and self.unseen.get(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from logicc.data.columns import CODE, Column, Texts
 from logicc.errors import LogicError, suggestion
 
 _SHORTEST_TYPO = 4  # among shorter words, one letter more or less is likelier to be another word
+_NUMBER = re.compile(r"\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?\s*")
 
 
 class Vocabulary:
@@ -52,6 +54,19 @@ def class_numbers(name: str, column: Column, classes: tuple[object, ...]) -> Col
 
 def not_a_class(name: str, row: int, string: str, classes: tuple[object, ...]) -> str:
     return f"Row {row} of {name} is {string!r}, which is not a class. {suggestion(string, classes)}"
+
+
+def refuse_as_numbers(name: str, column: Column) -> None:
+    """One stray cell makes text of a whole column of a CSV file, so the message names that cell."""
+    assert column.texts is not None
+    is_odd = torch.tensor([not _NUMBER.fullmatch(string) for string in column.texts.strings], device="cpu")[
+        column.values
+    ]
+    for row in (is_odd if column.present is None else is_odd & column.present).nonzero()[:1, 0].tolist():
+        raise LogicError(
+            f"{name} holds text, such as {column.texts.strings[column.values[row]]!r:.40} in row {row}, but the rules "
+            "use it as a number. A string can only be equal or unequal to another. Convert the column to numbers."
+        )
 
 
 def refuse_mistyped(name: str, texts: Texts, absent: Iterable[str], named: Iterable[str]) -> None:

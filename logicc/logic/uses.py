@@ -35,6 +35,7 @@ class Uses:
     variables: set[str] = field(default_factory=set)  # quantified with no domain
     indexed: set[str] = field(default_factory=set)
     compared: dict[str, set[str]] = field(default_factory=dict)  # the strings that each is compared with
+    numeric: set[str] = field(default_factory=set)  # in arithmetic, or under < and the like
     valued: set[str] = field(default_factory=set)  # used in any way but a comparison with a quoted string
     strings: dict[str, None] = field(default_factory=dict)
     _listed: dict[str, tuple[object, ...]] = field(default_factory=dict)  # the values of the rule's variables so far
@@ -56,6 +57,8 @@ class Uses:
         parts = node.children
         if not (node.kind == "compare" and any(part.kind == "literal" for part in parts)):
             self.valued.update(_names(parts))
+        if node.kind == "arithmetic" or node.kind == "compare" and node.label not in ("==", "!="):
+            self.numeric.update(_names(parts))
         if node.kind in ("literal", "values"):
             self.strings.update(dict.fromkeys(strings_in(node.label[0])))
         elif isinstance(node, Binder):

@@ -161,7 +161,7 @@ CSV = 'Age,colour,income,mixed\n15,green,"1,200",1\n40, Red,900,2\n'
         ('colour == "red"', "Did you mean ' Red'"),
         ('kind == "Z"', "'Z' is not a category of kind. Choose from: x, y"),
         ("income > 1000", "income holds text"),
-        ("income + 1 > 1000", "income` holds text"),
+        ("income + 1 > 1000", "income holds text, such as '1,200' in row 0"),
         ("colour", "colour holds text"),
         ('Age == "15"', "string can only be equal"),
         ("mixed > 0", "a number in row 0 .* and text in row 1"),
@@ -188,3 +188,13 @@ def test_text_reads_the_same_once_its_strings_have_been_seen(kind):
         column = column if kind == "polars" else column.astype(kind).where(column.notna())
         broken = [i for i, word in enumerate(own) if word == "loan" or word == "lease" and not y[i]]
         assert rule.violations(kind=column, y=y)["row"] == broken
+
+
+@pytest.mark.parametrize("read", [pandas.read_csv, polars.read_csv])
+def test_what_a_csv_file_did_to_a_frame_is_named(read):
+    rule = logic_to_loss("income >= 1000")
+    with pytest.raises(LogicError, match="income holds text, such as '#DIV/0!' in row 2"):
+        rule(read(io.StringIO("income,age\n12.5,1\n,2\n#DIV/0!,3\n")))
+    with pytest.raises(LogicError, match="Read the file with the separator ';'"):
+        rule(read(io.StringIO("income;age\n12;1\n")))
+    assert rule(read(io.StringIO("income,age\n"))) == 0
