@@ -8,18 +8,19 @@ here is impossible, though not the other way round.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from logicc.checking.circuit import FALSE, TRUE, Circuit
 from logicc.checking.solver import OutOfBudget
 from logicc.compiler.graph.formulas import CATEGORICAL
 from logicc.compiler.resolve.environment import ONE_PREDICATE
 from logicc.compiler.runtime.algebra import SIGNS
-from logicc.compiler.runtime.entries import ListedEntry, ValueEntry
+from logicc.compiler.runtime.entries import Entry, ListedEntry, ValueEntry
 from logicc.grounding.models import Model, Predicate
 from logicc.logic.aggregates import is_aggregate
 from logicc.logic.connectives import CONNECTIVES
+from logicc.logic.kinds import ListedValue
 from logicc.logic.quantifiers import Binder, Counting, Quantified, free_leaves
 from logicc.logic.tree import Expr
 
@@ -34,11 +35,11 @@ class Open(NamedTuple):
     is_arbitrary: bool = False  # it is a variable
 
 
-Values = Mapping[str, Any]  # of the variables in scope: plain values, or `Open`
+Values = Mapping[str, ListedValue]  # of the variables in scope: plain values, or `Open`
 
 
 class Abstraction:
-    def __init__(self, models: Mapping[str, Model], data: Mapping[str, tuple[Any, ...]]) -> None:
+    def __init__(self, models: Mapping[str, Model], data: Mapping[str, Entry]) -> None:
         """`data` has the descriptions of the numbers, strings and listed domains in `predicates`."""
         self.models, self.data, self.circuit = models, data, Circuit()
         self.classes: dict[int, tuple[str, Expr]] = {}  # the atoms that stand for a class, or a proposition, anywhere
@@ -138,10 +139,10 @@ class Abstraction:
         calls = [(node, self.models.get(node.children[0].label)) for node in expr.walk() if node.kind == "apply"]
         return any(name == part.label for node, model in calls if model for part in node.children[1 : 1 + model.inputs])
 
-    def listed(self, binder: Binder, expr: Quantified, values: Values) -> list[tuple[Any, ...]] | None:
+    def listed(self, binder: Binder, expr: Quantified, values: Values) -> list[tuple[ListedValue, ...]] | None:
         """The rows of a domain, if they are known."""
         domain = binder.domain
-        members: Any = None
+        members: Sequence[ListedValue] | None = None
         if domain is None:
             members = self.indexed_classes(binder.variables[0].name, expr) if binder.label == "free" else None
         elif domain.kind == "name" and isinstance(entry := self.data.get(domain.label), ListedEntry):
@@ -175,7 +176,7 @@ class Abstraction:
     def as_written(self, expr: Expr, values: Values) -> Hashable:
         return expr, tuple([values.get(leaf.name or "") for leaf in free_leaves(expr)])
 
-    def term(self, expr: Expr, values: Values) -> Any:
+    def term(self, expr: Expr, values: Values) -> ListedValue:
         if expr.kind == "literal":
             return expr.label[0]
         if expr.kind == "name":
@@ -222,7 +223,7 @@ class Abstraction:
             self.classes.setdefault(value, (_spelled(name, model, parts[-1]) if is_class else str(expr), expr))
         return value
 
-    def of_class(self, name: str, place: tuple[Any, ...], label: Any, expr: Expr) -> int:
+    def of_class(self, name: str, place: tuple[Hashable, ...], label: Hashable, expr: Expr) -> int:
         model, circuit = self.models.get(name), self.circuit
         if not _is_softmax(model):
             return circuit.variable((name, *place, label))
@@ -269,12 +270,12 @@ def _is_softmax(model: Model | None) -> bool:
     )
 
 
-def _class_number(value: Any, model: Model) -> Any:
+def _class_number(value: Hashable, model: Model) -> Hashable:
     name = value.key if isinstance(value, Open) and value.is_arbitrary else value
     return model.classes.index(name) if model.classes and isinstance(name, str) and name in model.classes else value
 
 
-def _spelled(name: str, model: Model | None, label: Any) -> str:
+def _spelled(name: str, model: Model | None, label: Hashable) -> str:
     if model and model.classes and isinstance(label, int) and 0 <= label < len(model.classes):
         label = model.classes[label]
     return str(label) if name == ONE_PREDICATE else f"The class {label} of {name}"

@@ -53,7 +53,8 @@ def _class_labels(nodes: list[Expr], models: Mapping[str, Model]) -> Iterator[tu
             ]
         elif node.kind == "apply" and id(node) not in terms:
             model = models.get(node.children[0].label)
-            pairs = [(node.children[0], node.children[-1])] * bool(model and len(node.children) > model.inputs + 1)
+            if model and len(node.children) > model.inputs + 1:
+                pairs = [(node.children[0], node.children[-1])]
         for head, label in pairs:
             model = models.get(head.label) if head.kind == "name" else None
             if model and model.classes and label.kind in ("name", "literal"):

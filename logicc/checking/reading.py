@@ -25,7 +25,8 @@ def read_all(text: str) -> tuple[list[Entry | None], list[tuple[str | None, str]
     except LogicError:
         lines = _LINE_BREAK.split(text)
     bare = [
-        _QUOTED_OR_COMMENT.sub(lambda match: "x" * (match[0][0] != "#"), line).strip("\ufeff").strip() for line in lines
+        _QUOTED_OR_COMMENT.sub(lambda match: "" if match[0].startswith("#") else "x", line).strip("\ufeff").strip()
+        for line in lines
     ]
     is_readable, errors = [], list[tuple[str | None, str]]()
     for start, stop in _chunks(bare, lines):

@@ -28,7 +28,7 @@ def _ellipsoids(points: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     return A.expand(k, dim, dim), 2 * pull + tilts, 3 - centre @ pull - tilts @ centre
 
 
-def _climb(height: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+def _maximise(height: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
     """Newton's method, turned uphill where the surface is not concave, with steps halved until they gain."""
     for _ in range(200):
         slope = torch.func.grad(height)(point)
@@ -68,7 +68,7 @@ class NeuralTensor(Concept):
         """The best peak found by climbing from each slice's centre. This function may have others, or none."""
         W, V, b, u = (parameter.detach().double() for parameter in (self.W, self.V, self.b, self.u))
         centres = -(torch.linalg.pinv(W + W.mT) @ V[..., None])[..., 0]
-        peaks = torch.stack([_climb(lambda v: _neural_tensor(v[None], W, V, b, u)[0], start) for start in centres])
+        peaks = torch.stack([_maximise(lambda v: _neural_tensor(v[None], W, V, b, u)[0], start) for start in centres])
         return peaks[_neural_tensor(peaks, W, V, b, u).argmax()].to(self.W.dtype)
 
 
@@ -107,7 +107,7 @@ class Convex(Concept):
     def prototype(self) -> Tensor:
         """The one point of highest membership."""
         A, V, b = (parameter.detach().double() for parameter in (self.A, self.V, self.b))
-        return _climb(lambda v: _soft_minimum(v[None], A, V, b)[0], torch.zeros_like(V[0])).to(self.A.dtype)
+        return _maximise(lambda v: _soft_minimum(v[None], A, V, b)[0], torch.zeros_like(V[0])).to(self.A.dtype)
 
 
 def _soft_minimum(points: Tensor, A: Tensor, V: Tensor, b: Tensor) -> Tensor:

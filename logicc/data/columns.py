@@ -188,7 +188,7 @@ def _from_objects(name: str, values: Sequence[object]) -> Column:
         raise LogicError(f"{name} holds a number that does not fit in 64 bits ({error}). Pass it as text.") from None
 
 
-def _number(value: Any) -> float:
+def _number(value: Array) -> float:
     if isinstance(value, datetime.datetime):
         return value.replace(tzinfo=value.tzinfo or datetime.UTC).timestamp() / 86_400
     if isinstance(value, datetime.date):
@@ -197,7 +197,7 @@ def _number(value: Any) -> float:
     return value if isinstance(value, int) else float(value)
 
 
-def padded(name: str, members: Sequence[Any], filler: float = 0) -> Column:
+def padded(name: str, members: Sequence[Array], filler: float = 0) -> Column:
     """Unequal rows as one tensor. Their first axis is ragged, and so is each up to the last that differs."""
     if any(isinstance(member, list | tuple) and member and isinstance(member[0], str) for member in members):
         flat = _from_objects(name, [word for member in members for word in member or ()])
@@ -232,7 +232,7 @@ def padded(name: str, members: Sequence[Any], filler: float = 0) -> Column:
     return Column(values.view(len(rows), *largest), lengths=tuple(lengths))
 
 
-def _row(name: str, row: int, member: Any) -> Tensor:
+def _row(name: str, row: int, member: Array) -> Tensor:
     if isinstance(member, Tensor):
         return member
     try:

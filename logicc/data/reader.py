@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from logicc.data import frames
 from logicc.data.columns import (
     CODE,
+    Array,
     Column,
     Frame,
     Texts,
@@ -24,6 +24,7 @@ from logicc.data.columns import (
 from logicc.data.vocabulary import class_numbers, refuse_as_numbers, refuse_mistyped
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
+from logicc.logic.kinds import Binding
 from logicc.logic.pairs import is_graph_data, pairs_of
 from logicc.logic.tree import Expr
 from logicc.logic.uses import Uses
@@ -51,7 +52,7 @@ class Reader:
             if 0 < len(strings) <= _FEW_STRINGS and name not in self.uses.valued and all(map(str.isascii, strings))
         }
 
-    def read(self, name: str, value: Any, in_frame: bool = False) -> Any:
+    def read(self, name: str, value: Binding, in_frame: bool = False) -> Binding:
         """A tensor or a `Column` for what is data, a list for a listed domain, and anything else as it is."""
         if isinstance(value, Tensor):
             return self.ragged(name, value.unbind()) if value.is_nested else value
@@ -77,7 +78,7 @@ class Reader:
             return value
         return self.checked(name, column)
 
-    def columns(self, frame: Frame, names: Iterable[str]) -> dict[str, Any]:
+    def columns(self, frame: Frame, names: Iterable[str]) -> dict[str, Binding]:
         """A column that happens to have the name of an index, such as t, does not bind it."""
         keys, indices = frames.column_keys(frame), self.uses.variables - self.uses.inputs
         found = [name for name in names if name in keys and (name not in indices or not is_frame(frame))]
@@ -90,7 +91,7 @@ class Reader:
         """In the one-Predicate form, the table has a name that no rule spells."""
         return name in self.uses.by_row or name in self.classes
 
-    def ragged(self, name: str, members: Any) -> Column:
+    def ragged(self, name: str, members: Sequence[Array]) -> Column:
         return padded(name, members, _NO_CHANCE if name in self.softmaxes else 0)
 
     def checked(self, name: str, column: Column) -> Column:
@@ -112,7 +113,7 @@ class Reader:
             column = column._replace(present=torch.ones(len(column.values), dtype=torch.bool))
         return column
 
-    def domain(self, name: str, value: Any, in_frame: bool) -> Any:
+    def domain(self, name: str, value: Binding, in_frame: bool) -> Binding:
         if self.uses.domains[name] > 1:
             if hasattr(value, "edge_index"):
                 return value.edge_index.T
@@ -149,6 +150,6 @@ def _is_mask(member: object) -> bool:
     return isinstance(member, Tensor) and member.dtype == torch.bool and member.dim() == 1
 
 
-def _sparse(matrix: Any) -> Tensor:
+def _sparse(matrix: Array) -> Tensor:
     places = torch.stack([torch.tensor(axis, dtype=torch.long) for axis in (matrix.row, matrix.col)])
     return torch.sparse_coo_tensor(places, torch.tensor(matrix.data), matrix.shape, check_invariants=True).coalesce()

@@ -20,7 +20,7 @@ __all__ = [
 ]  # fmt: skip
 
 
-def _bridge(function: str, value: Any) -> Any:
+def _bridge(function: str, value: object) -> Any:
     """SymPy is slow to import, so it is loaded at its first use."""
     bridge = import_module("logicc.logic.sympy_bridge")
     with deep_recursion():

@@ -27,15 +27,15 @@ class Aggregation(Quantified):
     ) -> Any:
         if rest and getattr(subject, "kind", "name") in ("name", "held", "binder"):
             node = object.__new__(cls)
-            node._bind(subject, (*rest[:-1], _operand(rest[-1])), where, None, ())
+            node._bind(subject, rest, where, None, ())
             return node
         if rest or where is not None or isinstance(subject, list | tuple) and not subject:
             name = cls.__name__
             raise LogicError(f"Write {name}(y), {name}([a, b, ...]) or {name}(i, domain, body).")
         return function_of(Name.assemble(cls.kind), subject if isinstance(subject, list | tuple) else [subject])
 
-    def _body(self, body: Any) -> Expr:
-        return body
+    def _body(self, body: object) -> Expr:
+        return _operand(body)
 
 
 class Sum(Aggregation):
@@ -72,7 +72,7 @@ class Greatest(Aggregation):
 AGGREGATES: dict[str, type[Aggregation]] = {cls.kind: cls for cls in (Sum, Average, Least, Greatest)}
 
 
-def function_of(head: Expr, operands: Iterable[Any]) -> Expr:
+def function_of(head: Expr, operands: Iterable[object]) -> Expr:
     """`sum(a, b)` and the like. Unlike other functions, they take formulas too."""
     return Apply.assemble(None, (head, *map(_operand, operands)))
 
@@ -85,7 +85,7 @@ def is_over_rows(binder: Binder) -> bool:
     return binder.label == "free" and isinstance(binder.variables[0], Name) and binder.variables[0].name == ROWS
 
 
-def _operand(value: Any) -> Expr:
+def _operand(value: object) -> Expr:
     if is_sympy(value):
         value = services["from_sympy"](value)
     return value if isinstance(value, Expr) and value.is_formula else as_term(value)

@@ -223,9 +223,10 @@ class Builder:
         return [self.at(parts[1], q.Binder, "in", binder.variables, domain) for binder in parts[0]]
 
     def row_in(self, parts: Parts) -> list[q.Binder]:
-        names = [binder.variables[0] for binder in parts[1]]
+        _, binders, _, word, domain = parts
+        names = [binder.variables[0] for binder in binders]
         how = "rows" if len(names) > 1 else "in"
-        return [self.at(parts[3], q.Binder, how, names, self.domain(parts[4], parts[3]))]
+        return [self.at(word, q.Binder, how, names, self.domain(domain, word))]
 
     def zipped(self, parts: Parts) -> list[q.Binder]:
         return [self.at(parts[0], q.Binder, "zip", [binder.variables[0] for binder in parts[2]])]
@@ -282,16 +283,18 @@ class Builder:
         return self.at(parts[0], t.Truth, parts[0].lower() in ("true", "⊤"))
 
     def applied(self, parts: Parts) -> t.Expr:
-        if parts[0] == "abs" and len(parts[2]) == 1:
-            return self.at(parts[0], t.Unary, "abs", parts[2][0])
-        if parts[0] in AGGREGATES:
-            return self.at(parts[0], function_of, self.name(parts), parts[2])
-        return self.at(parts[0], t.Apply, self.name(parts), *parts[2])
+        word, _, arguments, _ = parts
+        if word == "abs" and len(arguments) == 1:
+            return self.at(word, t.Unary, "abs", *arguments)
+        if word in AGGREGATES:
+            return self.at(word, function_of, self.name([word]), arguments)
+        return self.at(word, t.Apply, self.name([word]), *arguments)
 
     def indexed(self, parts: Parts) -> t.Expr:
-        if parts[2][0].kind == "compare" and parts[2][0].children[0].label in ("weight", "w"):
-            raise parse_error("Write a weight as a bare number, as in `name [5]: ...`.", place_of(parts[1], self.text))
-        return self.at(parts[1], t.Item, parts[0], *parts[2])
+        term, bracket, indices, _ = parts
+        if indices[0].kind == "compare" and indices[0].children[0].label in ("weight", "w"):
+            raise parse_error("Write a weight as a bare number, as in `name [5]: ...`.", place_of(bracket, self.text))
+        return self.at(bracket, t.Item, term, *indices)
 
     def bracketed(self, parts: Parts) -> t.Expr:
         return self.done(parts[1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     from logicc.logic.rules import Rule, RuleSet
@@ -34,5 +34,7 @@ Variables: TypeAlias = "Expr | str | Sequence[Expr | str]"
 OneRule: TypeAlias = "str | FormulaLike | Rule | RuleSet"
 RulesLike: TypeAlias = "OneRule | Iterable[OneRule] | Mapping[str, str | FormulaLike]"
 """Rules as text or as trees, alone, in a list, or in a dict by name."""
+ListedValue: TypeAlias = Any
+"""A member of a listed domain: a number, a string, a tuple of those, or anything hashable that a model takes."""
 Binding: TypeAlias = object
 """What a call binds to a name: a tensor, number, array, frame, graph, list, or anything that a model takes."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from logicc.logic.kinds import ListedValue
+
 
 def is_graph(value: object) -> bool:
     """Whether it is a networkx graph."""
@@ -16,7 +18,7 @@ def is_graph_data(value: object) -> bool:
     return any(cls.__module__.startswith(("networkx.classes.", "torch_geometric.data.")) for cls in type(value).__mro__)
 
 
-def pairs_of(source: Any) -> list[tuple[Any, Any]] | None:
+def pairs_of(source: Any) -> list[tuple[ListedValue, ListedValue]] | None:
     """The pairs in a dict from child to parent or parents, a graph, or a graph's edges. None for anything else."""
     if is_graph(source):
         edges = list(source.edges())
@@ -28,7 +30,7 @@ def pairs_of(source: Any) -> list[tuple[Any, Any]] | None:
     return [(child, parent) for child, parents in source.items() for parent in _several(parents)]
 
 
-def _several(parents: Any) -> list[Any]:
+def _several(parents: object) -> list[object]:
     if isinstance(parents, set | frozenset):
         return sorted(parents, key=str)
     if isinstance(parents, Iterable) and not isinstance(parents, str):

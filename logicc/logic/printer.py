@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from logicc.budgets import deep_recursion
 from logicc.logic.aggregates import Aggregation, is_over_rows
@@ -27,7 +26,7 @@ class _Text:
     def name(self, name: str) -> str:
         return name if is_plain_name(name) else "`" + name.replace("`", "``") + "`"
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         if isinstance(value, tuple):
             return f"({', '.join([self.constant(part) for part in value])})"
         if isinstance(value, str):
@@ -160,7 +159,7 @@ class _Latex(_Text):
     def name(self, name: str) -> str:
         return (r"\text{" + name.translate(str.maketrans(_LATEX_ESCAPES)) + "}").replace(r"\text{}", "")
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         return super().constant(value) if isinstance(value, int | float | tuple) else self.name(f'"{value}"')
 
     def power(self, base: str, exponent: str) -> str:

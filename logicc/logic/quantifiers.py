@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 from logicc.errors import LogicError
-from logicc.logic.kinds import Domain, FormulaLike, TensorLike, Variables
+from logicc.logic.kinds import Domain, FormulaLike, ListedValue, TensorLike, TermLike, Variables
 from logicc.logic.pairs import pairs_of
 from logicc.logic.tree import (
     And,
@@ -32,7 +32,7 @@ class Range(Expr):
     __slots__ = ()
     kind = "range"
 
-    def __init__(self, start: Any, stop: Any, step: int = 1) -> None:
+    def __init__(self, start: TermLike, stop: TermLike, step: int = 1) -> None:
         self._fill(step, (as_term(start), as_term(stop)))
 
 
@@ -42,7 +42,7 @@ class Values(Expr):
     __slots__ = ()
     kind = "values"
 
-    def __init__(self, values: tuple[Any, ...]) -> None:
+    def __init__(self, values: tuple[ListedValue, ...]) -> None:
         self._fill((values, types_of(values)))
 
 
@@ -52,22 +52,22 @@ class Terms(Expr):
     __slots__ = ()
     kind = "terms"
 
-    def __init__(self, items: Iterable[Any], row: bool = False) -> None:
+    def __init__(self, items: Iterable[object], row: bool = False) -> None:
         self._fill(row, tuple([_item(item) for item in items]))
 
 
-def _item(item: Any) -> Expr:
+def _item(item: object) -> Expr:
     if isinstance(item, tuple):
         return Terms(item, row=True)
     return item if isinstance(item, Terms) else as_term(item)
 
 
-def types_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def types_of(values: tuple[ListedValue, ...]) -> tuple[type | tuple[type, ...], ...]:
     """Tells (1, 2) from (1.0, 2.0), which Python finds equal."""
     return tuple([tuple(map(type, value)) if type(value) is tuple else type(value) for value in values])
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: ListedValue) -> ListedValue:
     if isinstance(value, Literal):
         return value.constant
     if isinstance(value, list | tuple):
@@ -77,7 +77,7 @@ def _plain(value: Any) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
-def read_values(domain: Iterable[Any]) -> tuple[Any, ...]:
+def read_values(domain: Iterable[ListedValue]) -> tuple[ListedValue, ...]:
     """The values of an iterable, read once; a set is sorted, so that hashing decides nothing."""
     values = [value if type(value) is int else _plain(value) for value in domain]
     if isinstance(domain, set | frozenset):
@@ -89,7 +89,7 @@ def read_values(domain: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def as_domain(domain: Any) -> Expr:
+def as_domain(domain: object) -> Expr:
     if isinstance(domain, Range | Values | Terms):
         return domain
     if isinstance(domain, str):
@@ -115,8 +115,8 @@ class Binder(Expr):
     __slots__ = ()
     kind = "binder"
 
-    def __init__(self, how: str, variables: Sequence[Any], domain: Any = None) -> None:
-        names = [Name.assemble(normal_name(v)) if isinstance(v, str) else v for v in variables]
+    def __init__(self, how: str, variables: Sequence[object], domain: object = None) -> None:
+        names = [Name.assemble(normal_name(v)) if isinstance(v, str) else cast("Expr", v) for v in variables]
         if how == "zip" and len(names) == 1:
             raise LogicError(
                 f"zip pairs two or more variables. For the rows of {names[0]} alone, write `forall {names[0]}: ...`; "
@@ -130,8 +130,9 @@ class Binder(Expr):
         self._fill(how, (*names, as_domain(domain)) if domain is not None else tuple(names))
 
     @property
-    def variables(self) -> tuple[Any, ...]:
-        return self.children if self.domain is None else self.children[:-1]
+    def variables(self) -> tuple[Name, ...]:
+        """A grounded variable is a `Held`, which has a name too."""
+        return cast("tuple[Name, ...]", self.children if self.domain is None else self.children[:-1])
 
     @property
     def domain(self) -> Expr | None:
@@ -143,7 +144,7 @@ def Zip(first: Expr | str, *others: Expr | str) -> Binder:
     return Binder("zip", (first, *others))
 
 
-def _binders(variables: Any, rest: tuple[Any, ...]) -> list[Binder]:
+def _binders(variables: object, rest: tuple[object, ...]) -> list[Binder]:
     if len(rest) not in (1, 2):
         raise LogicError("A quantifier takes (variable, body) or (variable, domain, body).")
     several = list(variables) if isinstance(variables, list | tuple) else [variables]
@@ -160,7 +161,12 @@ class Quantified(Formula):
     __slots__ = ()
 
     def _bind(
-        self, variables: Any, rest: tuple[Any, ...], where: Any, count: int | None, last: tuple[Expr, ...]
+        self,
+        variables: object,
+        rest: tuple[object, ...],
+        where: FormulaLike | None,
+        count: int | None,
+        last: tuple[Expr, ...],
     ) -> None:
         binders = _binders(variables, rest)
         names = [variable.name for binder in binders for variable in binder.variables]
@@ -169,12 +175,12 @@ class Quantified(Formula):
         guard = true if where is None else as_formula(where)
         self._fill((len(binders), count), (*binders, guard, self._body(rest[-1]), *last))
 
-    def _body(self, body: Any) -> Expr:
+    def _body(self, body: object) -> Expr:
         return as_formula(body)
 
     @property
-    def binders(self) -> tuple[Any, ...]:
-        return self.children[: self.label[0]]
+    def binders(self) -> tuple[Binder, ...]:
+        return cast("tuple[Binder, ...]", self.children[: self.label[0]])
 
     @property
     def guard(self) -> Expr | None:
@@ -195,10 +201,10 @@ class Quantified(Formula):
         return self.label[1]
 
 
-def check_power(p: Any) -> Any:
+def check_power(p: object) -> float:
     if isinstance(p, bool) or not isinstance(p, numbers.Real) or not 1 <= float(p) < float("inf"):
         raise LogicError(f"p must be a finite number of at least 1, not {p!r}.")
-    return p
+    return cast("float", p)
 
 
 def _power(p: Expr) -> Expr:
@@ -207,7 +213,7 @@ def _power(p: Expr) -> Expr:
     return p
 
 
-def _whole(value: Any, what: str) -> int:
+def _whole(value: object, what: str) -> int:
     value = _plain(value)
     if isinstance(value, bool) or not isinstance(value, int):
         raise LogicError(f"{what} must be a whole number, not {value!r}.")

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from logicc.errors import LogicError
 from logicc.logic.aggregates import Aggregation, is_over_rows
+from logicc.logic.kinds import TermLike
 from logicc.logic.parser import parse
 from logicc.logic.quantifiers import ForAll
 from logicc.logic.rules import Rule
@@ -15,9 +15,9 @@ from logicc.logic.tree import Arithmetic, Compare, Expr, Unary
 _FORM = "A score is a sum of table entries at classes, such as sum(Move[Tag(t), Tag(t + 1)] for t in Words)"
 
 
-def score_rules(score: Any) -> list[Rule]:
+def score_rules(score: TermLike) -> list[Rule]:
     """Each reads `forall ...: addend >= 0`, so that its names, cases and ends mean what they do in any rule."""
-    term = score
+    term: object = score
     if isinstance(score, str):
         compared = parse(f"0 <= ({score}\n)") if "\n" in score or "#" in score else parse(f"{score} >= 0")
         is_term = isinstance(compared, Compare)

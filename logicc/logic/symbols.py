@@ -10,7 +10,7 @@ from logicc.logic.kinds import Domain
 from logicc.logic.tree import Held, Name, normal_name
 
 
-def _named(cls: type[Name], names: str) -> Any:
+def _named(cls: type[Name], names: str) -> Name | tuple[Name, ...]:
     if not isinstance(names, str) or not names.replace(",", " ").split():
         raise LogicError(f'{cls.__name__} takes names in a string, as in {cls.__name__}("A B").')
     if len(names) > 2 and names[0] == names[-1] == "`" and "`" not in names[1:-1]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Self
 
 import sympy
 from sympy.logic import boolalg
@@ -20,7 +21,7 @@ _ARITHMETIC = {
     "+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv,
     "//": operator.floordiv, "%": operator.mod, "**": operator.pow,
 }  # fmt: skip
-_FROM_SYMPY: dict[Any, Any] = {
+_FROM_SYMPY: dict[type, Callable[..., t.Expr]] = {
     sympy.Not: t.Not, sympy.And: t.And, sympy.Or: t.Or, sympy.Implies: t.Implies,
     sympy.Equivalent: t.Equivalent, sympy.Abs: abs, sympy.Mod: operator.mod, sympy.Pow: operator.pow,
     sympy.Xor: lambda *parts: reduce(t.Xor, parts),
@@ -36,25 +37,25 @@ class Opaque(sympy.Symbol):
 
     __slots__ = ("expr",)
 
-    def __new__(cls, expr: t.Expr) -> Any:
+    def __new__(cls, expr: t.Expr) -> Self:
         symbol = sympy.Symbol.__xnew__(cls, str(expr))
         symbol.expr = expr
         return symbol
 
-    def __getnewargs_ex__(self) -> Any:
+    def __getnewargs_ex__(self) -> tuple[tuple[t.Expr], dict[str, object]]:
         return (self.expr,), {}
 
-    def _hashable_content(self) -> tuple[Any, ...]:
+    def _hashable_content(self) -> tuple[str, int]:
         return (self.name, hash(self.expr) if self.expr.grounded else 0)
 
 
-def as_operand(expr: t.Expr) -> Any:
+def as_operand(expr: t.Expr) -> sympy.Basic:
     if expr.kind == "truth":
         return sympy.true if expr.label else sympy.false
     return sympy.Symbol(expr.label) if expr.kind == "name" else Opaque(expr)
 
 
-def to_sympy(expr: t.Expr) -> Any:
+def to_sympy(expr: t.Expr) -> sympy.Basic:
     if expr.kind in _CONNECTIVES:
         return _CONNECTIVES[expr.kind](*[to_sympy(child) for child in expr.children])
     if expr.kind == "compare":
@@ -71,7 +72,7 @@ def to_sympy(expr: t.Expr) -> Any:
     return as_operand(expr)
 
 
-def from_sympy(expr: Any) -> t.Expr:
+def from_sympy(expr: sympy.Basic) -> t.Expr:
     if isinstance(expr, Opaque):
         return expr.expr
     if isinstance(expr, sympy.Symbol):

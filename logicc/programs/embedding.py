@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from fractions import Fraction
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,9 @@ _SATURATED = 80  # a sigmoid's slope times its gap: at the gap's ends it is with
 class Embedding:
     """`levels` numbers m atoms from 1 to m. Any other atom counts as false."""
 
-    def __init__(self, grounding: Grounding, levels: Mapping[str, int], read: Callable[[Iterable[str]], Any]) -> None:
+    def __init__(
+        self, grounding: Grounding, levels: Mapping[str, int], read: Callable[[Iterable[str]], set[str]]
+    ) -> None:
         self.levels, self._read = dict(sorted(levels.items(), key=lambda item: item[1])), read
         self._clauses = [clause for atom in self.levels for clause in grounding.by_head[atom]]
 
@@ -68,7 +69,7 @@ class Embedding:
         earlier = list(self.levels)[:-1]
         cells = [set(itertools.compress(earlier, bits)) for bits in itertools.product((0, 1), repeat=m - 1)]
         points = [(self._rep(cell), self._image(cell)) for cell in cells]
-        units: list[tuple[Any, ...]] = []
+        units: list[tuple[Fraction | int, ...]] = []  # each with its slope, centre and jump
         for (start, before), (end, after) in itertools.pairwise(points):
             start += Fraction(1, 3 * 4 ** (m - 1))
             if after != before:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TypeVar
 
-Graph = Mapping[Any, Iterable[Any]]
+_Vertex = TypeVar("_Vertex", bound=Hashable)
 
 
-def components(graph: Graph) -> Iterator[list[Any]]:
+def components(graph: Mapping[_Vertex, Iterable[_Vertex]]) -> Iterator[list[_Vertex]]:
     """The strongly connected components, each after all that it depends on (Tarjan's algorithm)."""
-    low: dict[Any, float] = {}
-    open_nodes: list[Any] = []
+    low: dict[_Vertex, float] = {}
+    open_nodes: list[_Vertex] = []
     for root in graph:
         if root in low:
             continue
@@ -37,7 +37,7 @@ def components(graph: Graph) -> Iterator[list[Any]]:
                     low[stack[-1][0]] = min(low[stack[-1][0]], low[node])
 
 
-def cycle_through(graph: Graph, start: Any, second: Any) -> list[Any]:
+def cycle_through(graph: Mapping[_Vertex, Iterable[_Vertex]], start: _Vertex, second: _Vertex) -> list[_Vertex]:
     """A shortest cycle that begins with the edge from `start` to `second`, which are in one component."""
     came_from, queue = {second: start}, [second]
     for node in queue:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from collections.abc import Set as AbstractSet
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from logicc.budgets import MAX_DEPTH, limits
 from logicc.errors import CycleError, LimitError, LogicError
 from logicc.programs import graphs
 from logicc.programs.syntax import Clause, Term, Variable, nesting, subterms, terms_of, variables_in
+
+Ranges = Mapping[Term, Sequence[str]]  # the ground terms that each variable may be
 
 
 class GroundClause(NamedTuple):
@@ -82,7 +84,7 @@ class Grounding:
         for ground in self.clauses:
             self.by_head[ground.head].append(ground)
 
-    def ranges(self, clause: Clause) -> dict[Any, Sequence[str]]:
+    def ranges(self, clause: Clause) -> Ranges:
         """For each variable, the terms that keep the head and the positive literals within the depth."""
         needed = (clause.head, *clause.positive)
         if clause.fails or max(map(nesting, needed)) > self.depth:
@@ -93,11 +95,11 @@ class Grounding:
                 deepest[term] = max(deepest[term], depth)
         return {variable: self.terms[self.depth - depth] for variable, depth in deepest.items()}
 
-    def wildcard_atoms(self, clause: Clause, ranges: dict[Any, Sequence[str]]) -> int:
+    def wildcard_atoms(self, clause: Clause, ranges: Ranges) -> int:
         counts = [len(clause.wildcards(atom)) for atom in clause.negative]
         return math.prod(map(len, ranges.values())) * sum(len(self.terms[-1]) ** n for n in counts if n)
 
-    def instances(self, clause: Clause, ranges: dict[Any, Sequence[str]]) -> Iterable[GroundClause]:
+    def instances(self, clause: Clause, ranges: Ranges) -> Iterable[GroundClause]:
         wildcards = {atom: clause.wildcards(atom) for atom in clause.negative}
         for terms in itertools.product(*ranges.values()):
             values = dict(zip(ranges, terms))

@@ -32,7 +32,7 @@ class _ThroughProofs(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(context: Any, *arriving: Tensor) -> tuple[Any, ...]:
+    def backward(context: Any, *arriving: Tensor) -> tuple[Tensor | None, ...]:
         tensors = context.saved_tensors
         results, premises, totals = tensors[: len(arriving)], tensors[len(arriving) :], arriving
         while any(flow.nan_to_num().any() for flow in arriving):
@@ -135,9 +135,11 @@ class Layer(nn.Module):
 
     def _linked_axes(self) -> list[list[tuple[str, int]]]:
         """Groups of (predicate, argument) that share a variable somewhere, and so have one length."""
-        links: dict[Any, list[Any]] = {(name, i): [] for name, arity in self._arities.items() for i in range(arity)}
+        links: dict[tuple[str, int], list[tuple[str, int]]] = {
+            (name, i): [] for name, arity in self._arities.items() for i in range(arity)
+        }
         for clause in self._clauses:
-            first: dict[Variable, Any] = {}
+            first: dict[Variable, tuple[str, int]] = {}
             for name, *arguments in clause.atoms:
                 for i, argument in enumerate(arguments):
                     if isinstance(argument, Variable):
@@ -162,7 +164,7 @@ class Layer(nn.Module):
                     raise LogicError(f"The constant {argument[0]} is outside an axis of {name}, of length {size}.")
         return shapes
 
-    def _batched(self, facts: Mapping[str, Any]) -> tuple[Tables, int | None]:
+    def _batched(self, facts: Mapping[str, Tensor]) -> tuple[Tables, int | None]:
         for name in self._arities.keys() - facts.keys() - set(self._derived):
             raise LogicError(f"No clause derives {name}, so its table is needed: pass {name}=...")
         batches, facts = {}, dict(facts)

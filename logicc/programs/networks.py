@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,11 @@ from logicc.errors import LimitError, LogicError, suggestion
 from logicc.programs.herbrand import Grounding
 from logicc.programs.syntax import parse_atom, show
 
+if TYPE_CHECKING:
+    import sympy
+
+    from logicc.programs.program import Program
+
 _MOST_WEIGHTS = 50_000_000
 
 
@@ -23,7 +28,7 @@ class Network(nn.Module):
 
     false_value: float
 
-    def __init__(self, grounding: Grounding, spare: int, read: Callable[[str], Any]) -> None:
+    def __init__(self, grounding: Grounding, spare: int, read: Callable[[str], Program]) -> None:
         super().__init__()
         self.atoms, self._read = tuple(grounding.base), read
         self._clauses = [clause for clause in grounding.clauses if clause.positive.isdisjoint(clause.negative)]
@@ -143,7 +148,7 @@ class CILPNetwork(Network):
         return (self(inputs) * targets > 0).all(1).float().mean().item()
 
     @torch.no_grad()
-    def extract(self, max_inputs: int = 10) -> Any:
+    def extract(self, max_inputs: int = 10) -> Program:
         """The program that the network computes: each head is queried on all values of its inputs."""
         import sympy
 
@@ -172,6 +177,6 @@ class CILPNetwork(Network):
         return (self(values)[:, head] > 0).view((2,) * len(inputs))
 
 
-def _clause(head: str, literals: Iterable[Any]) -> str:
+def _clause(head: str, literals: Iterable[sympy.Basic]) -> str:
     body = sorted(f"not {x.args[0].name}" if x.args else x.name for x in literals if x.free_symbols)
     return f"{head} :- {', '.join(body)}." if body else f"{head}."

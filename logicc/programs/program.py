@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from logicc.budgets import MAX_DEPTH
 from logicc.errors import CycleError, LogicError, one_of, suggestion
@@ -34,7 +33,7 @@ class Program:
         self._symbols = set(symbols_in(terms_of(self.clauses)))
         undefined = set(self._arities.items()) - {signature(clause.head) for clause in self.clauses}
         self._need_facts = undefined & built_ins.MAY_BE_TABLES
-        self._latest: tuple[Any, Grounding] | None = None
+        self._latest: tuple[object, Grounding] | None = None
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self.clauses))
@@ -45,7 +44,7 @@ class Program:
     def __hash__(self) -> int:
         return hash(self._form())
 
-    def _form(self) -> frozenset[Any]:
+    def _form(self) -> frozenset[object]:
         return frozenset(
             (c.head, c.fails, *map(frozenset, (c.positive, c.negative, c.different))) for c in self.clauses
         )

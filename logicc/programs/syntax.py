@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from lark import Lark, Token, Transformer, UnexpectedInput
 
@@ -18,7 +18,7 @@ from logicc.logic.parser import checked_text, grammar_text
 from logicc.programs import built_ins
 from logicc.programs.comments import QUOTED, without_comments
 
-Term = Any
+Term: TypeAlias = Any  # a `Variable`, or a tuple of a name and its arguments. Plain tuples hash and compare fastest
 _DIFFERENT = "!="  # no predicate can have this name
 _SMALL_LETTER = "A predicate's name starts with a small letter; capitals are variables."
 
@@ -91,41 +91,48 @@ class _Literal(NamedTuple):
     negations: int = 0
 
 
+class _Written(NamedTuple):
+    term: Term
+    token: Token  # its first
+
+
 class _Builder(Transformer):
-    def program(self, clauses: list[Any]) -> list[Any]:
+    def program(self, clauses: list[list[_Literal]]) -> list[list[_Literal]]:
         return clauses
 
     def clause(self, parts: list[Any]) -> list[_Literal]:
         """The head, and then the body."""
         return [self.holds(parts), *parts[1:]]
 
-    def holds(self, parts: list[Any]) -> _Literal:
-        atom, token = parts[0]
-        return _Literal(atom, token.start_pos)
+    def holds(self, parts: list[_Written]) -> _Literal:
+        return _Literal(parts[0].term, parts[0].token.start_pos or 0)
 
-    def different(self, parts: list[Any]) -> _Literal:
-        (left, _), sign, (right, _) = parts
-        return _Literal((_DIFFERENT, left, right), sign.start_pos)
+    def different(self, parts: tuple[_Written, Token, _Written]) -> _Literal:
+        left, sign, right = parts
+        return _Literal((_DIFFERENT, left.term, right.term), sign.start_pos or 0)
 
-    def negated(self, parts: list[Any]) -> _Literal:
-        return parts[1]._replace(negations=parts[1].negations + 1)
+    def negated(self, parts: tuple[Token, _Literal]) -> _Literal:
+        _, literal = parts
+        return literal._replace(negations=literal.negations + 1)
 
-    def bracketed(self, parts: list[Any]) -> _Literal:
+    def bracketed(self, parts: list[_Literal]) -> _Literal:
         return parts[0]
 
-    def atom(self, parts: list[Any]) -> tuple[Term, Token]:
+    def atom(self, parts: list[Any]) -> _Written:
         name = str(parts[0])
         if parts[0].type == "QUOTED":
             name = name[1:-1] if re.fullmatch(r"[a-z]\w*", name[1:-1]) and name[1:-1] != "not" else repr(name[1:-1])
         elif name[0].isupper() and len(parts) == 1:  # a capital of another script
-            return Variable(name), parts[0]
-        return (name, *[term for term, _ in parts[1:]]), parts[0]
+            return _Written(Variable(name), parts[0])
+        return _Written((name, *[part.term for part in parts[1:]]), parts[0])
 
-    def variable(self, parts: list[Any]) -> tuple[Term, Token]:
-        return Variable(str(parts[0]), parts[0].start_pos if parts[0] == "_" else -1), parts[0]
+    def variable(self, parts: list[Token]) -> _Written:
+        (token,) = parts
+        return _Written(Variable(str(token), (token.start_pos or 0) if token == "_" else -1), token)
 
-    def integer(self, parts: list[Any]) -> tuple[Term, Token]:
-        return (str(int(parts[0].replace("−", "-"))),), parts[0]
+    def integer(self, parts: list[Token]) -> _Written:
+        (token,) = parts
+        return _Written((str(int(token.replace("−", "-"))),), token)
 
 
 @cache

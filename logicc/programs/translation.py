@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from logicc import logic
 from logicc.api import compile_logic
 from logicc.logic.quantifiers import free_leaves
+from logicc.logic.tree import Expr, Name
 from logicc.programs.syntax import Clause, Term, Variable, variables_in
 from logicc.tnorms import Max
 from logicc.tnorms.operators import NEAREST
@@ -23,8 +23,12 @@ class _BestCase(Max):
     _as_exists = NEAREST
 
 
-def _name(text: str) -> Any:
+def _name(text: str) -> Name:
     return logic.Symbol.assemble(text)
+
+
+def _variable(variable: Variable) -> Name:
+    return _name(variable.name if variable.serial < 0 else f"wildcard {variable.serial}")
 
 
 def table_name(predicate: str, role: str = "table") -> str:
@@ -50,7 +54,7 @@ class Derivation:
     def __init__(self, clause: Clause, positions: Mapping[str, int], tnorm: str, recursive: Collection[str] = ()):
         self.head = clause.head[0]
         self.axes = [_name(f"argument {i + 1}") for i in range(len(clause.head) - 1)]
-        terms: dict[Term, Any] = {(name,): position for name, position in positions.items()}
+        terms: dict[Term, Expr | int] = {(name,): position for name, position in positions.items()}
         conditions = []
         for axis, argument in zip(self.axes, clause.head[1:]):
             if argument in terms:
@@ -60,17 +64,17 @@ class Derivation:
         local = [variable for variable in variables_in(*clause.positive) if variable not in terms]
         wildcards = {literal: clause.wildcards(literal) for literal in clause.negative}
         for variable in itertools.chain(local, *wildcards.values()):
-            terms[variable] = _name(variable.name if variable.serial < 0 else f"wildcard {variable.serial}")
+            terms[variable] = _variable(variable)
 
-        def atom(literal: Term) -> Any:
+        def atom(literal: Term) -> Expr:
             name, arguments = _name(table_name(literal[0])), [terms[argument] for argument in literal[1:]]
             return name(*arguments) if arguments else name
 
-        def negated(literal: Term) -> Any:
-            variables = [terms[variable] for variable in wildcards[literal]]
+        def negated(literal: Term) -> Expr:
+            variables = list(map(_variable, wildcards[literal]))
             return ~(logic.Exists(variables, atom(literal)) if variables else atom(literal))
 
-        def rank(predicate: str, arguments: list[Any]) -> Any:
+        def rank(predicate: str, arguments: Sequence[Expr | int]) -> Expr:
             name = _name(table_name(predicate, "rank"))
             return name[tuple(arguments)] if arguments else name
 

@@ -46,7 +46,7 @@ class Form:
 
     cases: int
     shape: Shape  # of the components
-    bend: int
+    curvature: int
     place: Tensor  # of each piece
     kept: Tensor  # whether each piece counts
     constant: Tensor
@@ -63,7 +63,7 @@ class Form:
         piece, entries = matches(self.piece, pieces, len(self.place))
         kept, constant = self.kept[:, pieces], self.constant[:, pieces]
         variable, coefficient = self.variable[:, entries], self.coefficient[:, entries]
-        return Form(cases, shape, self.bend, place, kept, constant, piece, variable, coefficient, self.extremes)
+        return Form(cases, shape, self.curvature, place, kept, constant, piece, variable, coefficient, self.extremes)
 
     def at(self, places: Tensor, cases: int, shape: Shape) -> Form:
         """A term whose places are those of this one that `places` names."""
@@ -74,26 +74,26 @@ class Form:
         """A single number serves every component."""
         if math.prod(shape) == self.width:
             return self if shape == self.shape else replace(self, shape=shape)
-        if self.bend == LINEAR and not self.piece.numel():
+        if self.curvature == LINEAR and not self.piece.numel():
             return of_data(self.constant[:, :, None].expand(-1, -1, math.prod(shape)), self.cases).widened(shape)
         return self.at(torch.arange(self.cases).repeat_interleave(math.prod(shape)), self.cases, shape)
 
     def negated(self) -> Form:
-        return replace(self, bend=-self.bend, constant=-self.constant, coefficient=-self.coefficient)
+        return replace(self, curvature=-self.curvature, constant=-self.constant, coefficient=-self.coefficient)
 
     def times(self, factor: Tensor) -> Form:
         """`factor` has the dimensions of a data term: rows, cases and components."""
         shape = common_shape([self.shape, tuple(factor.shape[2:])])
         form, factor = self.widened(shape), _by_place(factor, self.cases, shape)
-        bend = form.bend
-        if bend != LINEAR:
+        curvature = form.curvature
+        if curvature != LINEAR:
             factor = factor[:, form.place]
             is_turned = bool((factor < 0).any())
             if is_turned and (factor > 0).any():
                 raise NotLinear(ALTERNATIVES)
-            bend = -bend if is_turned else bend
+            curvature = -curvature if is_turned else curvature
         coefficient = form.coefficient * factor[:, form.piece]
-        return replace(form, bend=bend, constant=form.constant * factor, coefficient=coefficient)
+        return replace(form, curvature=curvature, constant=form.constant * factor, coefficient=coefficient)
 
     def only_where(self, kept: Tensor) -> Form:
         """Leaves out the pieces of the other cases."""
@@ -102,11 +102,16 @@ class Form:
     def reduced(self, kind: str, targets: Tensor, cases: int, shape: Shape) -> Form:
         """The sum, maximum or minimum of all the places that have the same target."""
         if kind != "sum":
-            bend = _bend_of(kind, [self])
+            curvature = _curvature_of(kind, [self])
             return replace(
-                self, cases=cases, shape=shape, bend=bend, place=targets[self.place], extremes=self.extremes or 1
+                self,
+                cases=cases,
+                shape=shape,
+                curvature=curvature,
+                place=targets[self.place],
+                extremes=self.extremes or 1,
             )
-        if self.bend != LINEAR:
+        if self.curvature != LINEAR:
             raise NotLinear(_LONG_SUM)
         addends = self.constant.where(self.kept, 0)
         constant = addends.new_zeros(len(addends), cases * math.prod(shape)).index_add(1, targets, addends)
@@ -154,17 +159,17 @@ def _alike(forms: Sequence[Form]) -> list[Form]:
     return [form.widened(shape) for form in forms]
 
 
-def _bend_of(kind: str, forms: Sequence[Form]) -> int:
-    bend = MAXIMUM if kind == "max" else MINIMUM
-    if any(form.bend == -bend for form in forms):
+def _curvature_of(kind: str, forms: Sequence[Form]) -> int:
+    curvature = MAXIMUM if kind == "max" else MINIMUM
+    if any(form.curvature == -curvature for form in forms):
         raise NotLinear(ALTERNATIVES)
-    return bend
+    return curvature
 
 
 def added(forms: Sequence[Form]) -> Form:
     """Maxima add up by trying every combination of their pieces, so only two are allowed."""
-    forms = sorted(_alike(forms), key=lambda form: form.bend == LINEAR)
-    bends = [form.bend for form in forms if form.bend != LINEAR]
+    forms = sorted(_alike(forms), key=lambda form: form.curvature == LINEAR)
+    bends = [form.curvature for form in forms if form.curvature != LINEAR]
     if len(set(bends)) > 1:
         raise NotLinear(ALTERNATIVES)
     extremes = sum([form.extremes for form in forms])
@@ -190,26 +195,28 @@ def _with_entries(form: Form, parts: Sequence[Form], pieces: list[Tensor]) -> Fo
     return replace(form, piece=torch.cat(pieces), variable=variable, coefficient=coefficient)
 
 
-def _all_pieces(forms: Sequence[Form], places: list[Tensor], bend: int) -> Form:
+def _all_pieces(forms: Sequence[Form], places: list[Tensor], curvature: int) -> Form:
     pieces, before = [], 0
     for form in forms:
         pieces.append(form.piece + before)
         before += len(form.place)
     kept, constant = side_by_side([form.kept for form in forms]), side_by_side([form.constant for form in forms])
-    extremes = max(abs(bend), *[form.extremes for form in forms])
-    joined = replace(forms[0], bend=bend, place=torch.cat(places), kept=kept, constant=constant, extremes=extremes)
+    extremes = max(abs(curvature), *[form.extremes for form in forms])
+    joined = replace(
+        forms[0], curvature=curvature, place=torch.cat(places), kept=kept, constant=constant, extremes=extremes
+    )
     return _with_entries(joined, forms, pieces)
 
 
 def extreme(kind: str, forms: Sequence[Form]) -> Form:
     forms = _alike(forms)
-    return _all_pieces(forms, [form.place for form in forms], _bend_of(kind, forms))
+    return _all_pieces(forms, [form.place for form in forms], _curvature_of(kind, forms))
 
 
 def chosen(forms: Sequence[Form], choice: Tensor) -> Form:
     """In each case, the term that `choice` names."""
     forms = _alike(forms)
-    bends = {form.bend for form in forms} - {LINEAR}
+    bends = {form.curvature for form in forms} - {LINEAR}
     if len(bends) > 1:
         raise NotLinear(ALTERNATIVES)
     first, count = forms[0], forms[0].cases * forms[0].width

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,27 +39,39 @@ def _same(a: object, b: object) -> bool:
     return a == b
 
 
+class _Made(NamedTuple):
+    shapes: Shapes
+    values: list[object]
+    constraints: Constraints
+
+
+class _Joined(NamedTuple):
+    parts: list[Constraints]
+    setting: tuple[Precision, torch.device]
+    system: System
+
+
 @dataclass
 class _Source:
     """Some rules, with the places of the values that they read, and what they gave for the latest ones."""
 
     readers: list[Reader]
     places: list[int]
-    latest: tuple[list[Any], Constraints] | None = None
+    latest: _Made | None = None
 
-    def constraints(self, shapes: Shapes, values: Sequence[Any], is_traced: bool) -> Constraints:
-        own = [shapes, *[values[place] for place in self.places]]
+    def constraints(self, shapes: Shapes, values: Sequence[object], is_traced: bool) -> Constraints:
+        own = [values[place] for place in self.places]
         if is_traced or torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in own):
-            return self.made(own)
+            return self.made(shapes, own)
         latest = self.latest
-        if latest is None or not all(map(_same, own, latest[0])):
+        if latest is None or latest.shapes != shapes or not all(map(_same, own, latest.values)):
             with untraced():
                 own = [value.detach().clone() if isinstance(value, Tensor) else value for value in own]
-                latest = self.latest = own, self.made(own)
-        return latest[1]
+                latest = self.latest = _Made(shapes, own, self.made(shapes, own))
+        return latest.constraints
 
-    def made(self, own: list[Any]) -> Constraints:
-        grid = Grid(dict(zip(self.places, own[1:])), own[0], 1, {})
+    def made(self, shapes: Shapes, own: list[object]) -> Constraints:
+        grid = Grid(dict(zip(self.places, own)), shapes, 1, {})
         with deep_recursion():
             return joined([found for reader in self.readers for found in reader(grid)] or [none_at_all()])
 
@@ -81,7 +93,8 @@ class Projector:
                 by_sizes.places = list(dict.fromkeys(by_sizes.places + source.places))
             else:
                 self.sources.append(source)
-        self.sources += [by_sizes] * bool(by_sizes.readers or not self.sources)
+        if by_sizes.readers or not self.sources:
+            self.sources.append(by_sizes)
         self.wanted = list(data.wanted)
         self.has_rows = bool(shared_batch(goal, rules)) if rules else True
         for value in named:
@@ -93,10 +106,10 @@ class Projector:
                     "batch. Give it a row for each, and bind it at the call."
                 )
         self.layouts = Layouts()
-        self.latest: tuple[list[Constraints], tuple[object, ...], System] | None = None
+        self.latest: _Joined | None = None
 
     def projected(
-        self, values: list[Tensor], weights: Tensor | None, data: Sequence[Any], is_traced: bool
+        self, values: list[Tensor], weights: Tensor | None, data: Sequence[object], is_traced: bool
     ) -> tuple[list[Tensor], Tensor]:
         """The nearest values, and which rows have any. `data` is what the plan gave."""
         rows, home = values[0].shape[0] if self.has_rows else 1, values[0].device
@@ -119,7 +132,7 @@ class Projector:
 
     def _system(
         self,
-        data: Sequence[Any],
+        data: Sequence[object],
         shapes: Shapes,
         rows: int,
         precision: Precision,
@@ -128,13 +141,14 @@ class Projector:
     ) -> System:
         values = [value.cpu() if isinstance(value, Tensor) else value for value in data]
         parts = [source.constraints(shapes, values, is_traced) for source in self.sources]
-        if not all(source.latest and part is source.latest[1] for source, part in zip(self.sources, parts)):
+        if not all(source.latest and part is source.latest.constraints for source, part in zip(self.sources, parts)):
             return System(joined(parts), rows, precision, self.layouts, device)
-        latest, key = self.latest, (precision, device)
-        if latest is None or latest[1] != key or any(a is not b for a, b in zip(parts, latest[0])):
+        latest, setting = self.latest, (precision, device)
+        if latest is None or latest.setting != setting or any(a is not b for a, b in zip(parts, latest.parts)):
             with untraced():
-                latest = self.latest = parts, key, System(joined(parts), rows, precision, self.layouts, device)
-        return latest[2]
+                system = System(joined(parts), rows, precision, self.layouts, device)
+                latest = self.latest = _Joined(parts, setting, system)
+        return latest.system
 
 
 def projector(goal: Goal, meanings: Meanings, slots: tuple[tuple[str, int], ...]) -> Node:

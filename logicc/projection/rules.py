@@ -77,15 +77,20 @@ def _stated(formula: Node, is_true: bool) -> Node:
     return formula if is_true else Connective("not", (formula,), None)
 
 
-def _signed_parts(node: Connective, is_true: bool) -> tuple[bool, list[tuple[Node, bool]]]:
+class _Demand(NamedTuple):
+    formula: Node
+    is_true: bool
+
+
+def _signed_parts(node: Connective, is_true: bool) -> tuple[bool, list[_Demand]]:
     """Whether all the parts must hold or only one, and each part with the truth value that it must have."""
     if node.kind in ("iff", "xor"):
         a, b = node.operands
         b = _stated(b, is_true == (node.kind == "iff"))
-        return True, [(Connective("implies", pair, None), True) for pair in ((a, b), (b, a))]
+        return True, [_Demand(Connective("implies", pair, None), True) for pair in ((a, b), (b, a))]
     turned = [direction(node.kind, i) == FALLS for i in range(len(node.operands))]
     needs_all = node.kind == "not" or (node.kind in ("and", "within")) == is_true
-    return needs_all, [(operand, is_true != is_turned) for operand, is_turned in zip(node.operands, turned)]
+    return needs_all, [_Demand(operand, is_true != is_turned) for operand, is_turned in zip(node.operands, turned)]
 
 
 class RuleReader:
@@ -157,16 +162,16 @@ class RuleReader:
                 self.flags.append((self.data.whole(part.source), part.site))
         return _stated(node, is_true)
 
-    def all_of(self, node: Connective, parts: list[tuple[Node, bool]], guards: Guards) -> Reader:
+    def all_of(self, node: Connective, parts: list[_Demand], guards: Guards) -> Reader:
         readers = [self.formula(*part, guards) for part in parts[: 1 if node.kind == "within" else None]]
         if node.kind == "within":  # its second part may be read only where the first holds
             readers.append(self.under((), node.operands[:1], guards, lambda own: self.formula(*parts[1], own)))
         return lambda grid: [found for reader in readers for found in reader(grid)]
 
-    def one_of(self, parts: list[tuple[Node, bool]], guards: Guards) -> Reader:
+    def one_of(self, parts: list[_Demand], guards: Guards) -> Reader:
         """Data must decide it: a part is required where none of the others can hold."""
         on_data = tuple([self.condition(node, not is_true) for node, is_true in parts if not self.terms.reads(node)])
-        choices = [part for part in parts if self.terms.reads(part[0])]
+        choices = [part for part in parts if self.terms.reads(part.formula)]
         if len(choices) == 1:
             return self.under((), on_data, guards, lambda own: self.formula(*choices[0], own))
         needs = [self.needs(*choice) for choice in choices]
@@ -209,7 +214,7 @@ class RuleReader:
         def run(grid: Grid) -> list[Constraints]:
             with self.refusing(node.site):
                 gap = forms.added([sides[0](grid), sides[1](grid).negated()])
-                if gap.bend == forms.MINIMUM or gap.bend == forms.MAXIMUM and kind == EQUAL:
+                if gap.curvature == forms.MINIMUM or gap.curvature == forms.MAXIMUM and kind == EQUAL:
                     raise NotLinear(forms.ALTERNATIVES)
                 if not needs_all and gap.width != 1:
                     raise NotLinear(f"A comparison of vectors is false if any one component is. {_CHOICE}")

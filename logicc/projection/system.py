@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,6 +71,14 @@ def _shared_variables(constraints: Constraints) -> Tensor | None:
         is_unused = is_unused | (constraints.coefficient == 0)
     shared = variable.masked_fill(is_unused, 0).amax(0, keepdim=True)
     return shared if ((variable == shared) | is_unused).all() else None
+
+
+class _Sums(NamedTuple):
+    """For each constraint."""
+
+    gaps: Tensor  # from its limit
+    addends: Tensor  # their summed sizes
+    coefficients: Tensor  # likewise
 
 
 class System:
@@ -166,14 +173,13 @@ class System:
             values.detach().clamp_min_(bounds.floor.detach()).clamp_max_(bounds.ceiling.detach())
         return values
 
-    def _sums(self, values: Tensor) -> Sequence[Tensor]:
-        """Each constraint's distance from its limit; the sizes of its addends; and those of its coefficients."""
+    def _sums(self, values: Tensor) -> _Sums:
         _, _, limit, _, constraint, variable, coefficient = self.stated
         coefficient, values = coefficient.detach(), values.detach().cpu()
         addends = (coefficient * values.gather(1, variable.expand(len(values), -1))).where(coefficient != 0, 0)
         parts = addends, addends.abs(), coefficient.abs()
         total, *sizes = [p.new_zeros(len(p), limit.shape[1]).index_add(1, constraint, p) for p in parts]
-        return limit.detach() - total, *sizes
+        return _Sums(limit.detach() - total, *sizes)
 
     def _with_margins(
         self, values: Tensor, weights: Tensor | None, nearest: Tensor, is_feasible: Tensor
@@ -192,4 +198,4 @@ class System:
         tightened = stated._replace(limit=stated.limit - margin.nan_to_num(0, 0, 0))
         system = System(tightened, len(values), self.precision, self.layouts, self.device)
         nearest, is_feasible = system._with_ties(values, weights)
-        return nearest, is_feasible & ((self._sums(nearest)[0] > 0) | ~is_strict).all(1).to(self.device)
+        return nearest, is_feasible & ((self._sums(nearest).gaps > 0) | ~is_strict).all(1).to(self.device)

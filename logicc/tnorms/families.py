@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -123,7 +122,7 @@ TNORMS: dict[str, type[TNorm]] = {
     "godel": GodelTNorm,
     "mixed": MixedTNorm,
 }
-IMPLICATIONS: dict[str, Any] = {
+IMPLICATIONS: dict[str, ops.Implication] = {
     "godel": _godel_implication,
     "goguen": Residuum(lenient=False),
     "kleene-dienes": ops.MAX,

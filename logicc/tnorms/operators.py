@@ -195,12 +195,15 @@ class Residuum:
     lenient: bool
 
 
+Implication = Operator | Residuum | Callable[[Tensor, Tensor], Tensor]  # an Operator means `~a | b`
+
+
 @dataclass(frozen=True)
 class Aggregate:
     """A quantifier's operator and, for a mean, the object whose `p` it follows."""
 
     operator: Operator
-    power: Any = None
+    power: object = None
 
 
 @dataclass(frozen=True)
@@ -210,7 +213,7 @@ class Operators:
     name: str
     conjunction: Operator
     disjunction: Operator
-    implication: Operator | Residuum | Callable[[Tensor, Tensor], Tensor]  # an Operator means `~a | b`
+    implication: Implication
     count: Callable[[int, bool], Operator | None]  # (k, exactly); None: as the conjunction of both bounds
     loss: str | Callable[[Tensor], Tensor]
     forall: Aggregate  # over data, indexed axes, the batch and a rule set
@@ -226,7 +229,9 @@ class Operators:
     weighs_alternatives: bool = False  # exclusive ones add up, and another `exists` is scored on its best cases
 
 
-def operators_of(name: str, pair: tuple[Operator, Operator], over_data: Any = None, **rest: Any) -> Operators:
+def operators_of(
+    name: str, pair: tuple[Operator, Operator], over_data: tuple[Operator, Operator] | None = None, **rest: Any
+) -> Operators:
     """A back end whose quantifiers are its connectives, or the pair `over_data` outside listed domains."""
     forall, exists = map(Aggregate, over_data or pair)
     listed_forall, listed_exists = map(Aggregate, pair)

@@ -61,7 +61,7 @@ def of_arguments(scope: Scope, expr: Expr) -> Term:
 def over_entries(scope: Scope, kind: str, term: Term, expr: Expr) -> Term:
     if isinstance(term.node, t.Const | Axis | t.Offset | TruthOf):
         return Term(term.node, term.kind, computed=True)
-    term = terms.as_float(scope, term) if kind == "mean" else term
+    term = terms.as_float(term) if kind == "mean" else term
     node = OverEntries(algebra.OVER_ENTRIES[kind], (term.node,), scope.site(expr))
     return Term(node, term.kind, computed=True)
 
@@ -154,7 +154,7 @@ def over_cases(scope: Scope, expr: Aggregation) -> Term:
                 f"A softmax term stands for one class, so it cannot differ among the cases of {expr.kind}. "
                 "Weigh each class by its truth, as in sum(cost[c] * Tag(t, c) for t, c), or write the terms out."
             )
-        term = terms.as_float(scope, term) if expr.kind == "mean" else term
+        term = terms.as_float(term) if expr.kind == "mean" else term
         return _Addend(term.node, term.kind, tuple(scope.conditions), tuple(scope.ends))
 
     with apart(scope), own_rows(scope, has_rows, expr) as (rows, row_guards):

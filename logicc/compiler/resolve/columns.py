@@ -129,7 +129,7 @@ def along_edges(scope: Scope, expr: _Quantified) -> _Quantified:
             equations.append(Eq(variables[-1], argument))
             if argument.kind == "name" and argument.label in scope.variables:
                 length = t.Size(lookup.dimension, (Input(column.values.slot), const(dim)), Site.NOWHERE)
-                scope.witness(scope.variables[argument.label].node, length, None)
+                scope.note_index(scope.variables[argument.label].node, length, None)
         if len(own) < len(walkers):
             others = [binder for binder in expr.binders if binder.label != "free" or binder.variables[0].name in own]
             binders = (*others, Edges("rows" if len(variables) > 1 else "in", variables, head))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from logicc.compiler.graph import tensors as t
@@ -13,7 +11,7 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve import indexing, terms
 from logicc.compiler.resolve.columns import on_columns_alone
-from logicc.compiler.resolve.environment import Term, literal
+from logicc.compiler.resolve.environment import ClassList, Term, literal
 from logicc.compiler.resolve.masks import operands_of
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import lookup
@@ -29,10 +27,10 @@ def resolve_comparison(scope: Scope, expr: Expr) -> Node:
     scope.widens = not any(_is_short_float(scope.bound_tensor(leaf)) for leaf in tensor_names(scope, expr))
     if left.kind == "name" and left.label not in scope.variables:  # it may name a class of the other side
         b = terms.resolve_term(scope, right)
-        a = terms.resolve_term(scope, left, names_of(scope, b))
+        a = terms.resolve_term(scope, left, names_of(b))
     else:
         a = terms.resolve_term(scope, left)
-        b = terms.resolve_term(scope, right, names_of(scope, a))
+        b = terms.resolve_term(scope, right, names_of(a))
     scope.widens = False
     if a.bundle or b.bundle:
         raise scope.site(expr).error("A dict or tuple cannot be compared. Pick a tensor from it with [...].")
@@ -99,7 +97,7 @@ def as_class(scope: Scope, label: Term, other: Term, expr: Expr) -> Term:
     return Term(t.checked(const(int(number)), limit, site), "int")
 
 
-def names_of(scope: Scope, term: Term) -> tuple[Any, ...] | None:
+def names_of(term: Term) -> ClassList | None:
     return tuple(term.values) if term.kind == "text" and term.values else term.classes
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -13,11 +12,12 @@ from logicc.compiler.graph.nodes import Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve import terms
 from logicc.compiler.resolve.columns import Edges, group_column, over_groups
-from logicc.compiler.resolve.environment import Term
+from logicc.compiler.resolve.environment import ClassList, Term
 from logicc.compiler.resolve.masks import MaskDomain, operands_of
-from logicc.compiler.resolve.scope import Scope, Witness
+from logicc.compiler.resolve.scope import IndexedAxis, Scope
 from logicc.compiler.runtime import algebra, columns, kernels
 from logicc.compiler.runtime.entries import BundleEntry, ListedEntry, is_variable, ungrounded
+from logicc.logic.kinds import ListedValue
 from logicc.logic.quantifiers import Binder, Quantified
 from logicc.logic.tree import Expr
 
@@ -77,7 +77,7 @@ def is_index(scope: Scope, name: str, quantifier: Quantified) -> bool:
     return any(index.kind == "name" and index.label == name for index in operands_of(*indices))
 
 
-def indexed_classes(scope: Scope, name: str, quantifier: Quantified) -> tuple[Any, ...] | None:
+def indexed_classes(scope: Scope, name: str, quantifier: Quantified) -> ClassList | None:
     """The classes of the first predicate that has the variable as its last selector."""
     symbols = scope.environment.symbols
     if not any(symbol.model.classes for symbol in symbols.values()):
@@ -90,9 +90,9 @@ def indexed_classes(scope: Scope, name: str, quantifier: Quantified) -> tuple[An
     return None
 
 
-def open_axis(scope: Scope, classes: tuple[Any, ...] | None) -> tuple[Axis, list[Term]]:
+def open_axis(scope: Scope, classes: ClassList | None) -> tuple[Axis, list[Term]]:
     size = t.Pending(len, (const(scope.depth),), None)
-    scope.witnesses[size] = []
+    scope.indexed_axes[size] = []
     axis = scope.new_axis(size, t.SHORT)
     return axis, [Term(axis, "int", classes=classes)]
 
@@ -136,7 +136,7 @@ def refuse_listed_mask(scope: Scope, domain: Expr, name: str, quantifier: Quanti
 
 def over_mask(scope: Scope, mask: MaskDomain) -> tuple[Axis, list[Term]]:
     axis, _ = open_axis(scope, None)
-    scope.witnesses[axis.size].append(Witness(mask.size, "alone"))
+    scope.indexed_axes[axis.size].append(IndexedAxis(mask.size, "alone"))
     return axis, [Term(axis, "int", mask=mask)]
 
 
@@ -169,12 +169,12 @@ def over_entry(scope: Scope, domain: Expr, binder: Binder) -> tuple[Axis, list[T
     if isinstance(entry, BundleEntry) and entry.container is list:
         axis = scope.new_axis(const(len(entry.parts)), t.SHORT)
         rows = [scope.rows(domain.label, part, domain, lambda source: None) for part in entry.parts]
-        parts = as_columns(scope, [row.bundle[2] if row.bundle else row for row in rows], binder)
+        parts = as_columns(scope, [row.bundle.parts if row.bundle else row for row in rows], binder)
         return axis, [listed_term(scope, column, axis, binder) for column in parts], True
     row = scope.individuals(domain.label, entry, domain, scope.new_axis)
     assert row.axis is not None
     scope.usage.domains.update(
-        getattr(part.node, "source", part.node) for part in (row.bundle[2] if row.bundle else [row])
+        getattr(part.node, "source", part.node) for part in (row.bundle.parts if row.bundle else [row])
     )
     return row.axis, unpacked(scope, row, binder), False
 
@@ -198,7 +198,7 @@ def unpacked(scope: Scope, row: Term, binder: Binder) -> list[Term]:
     if count == 1:
         return [row]
     if row.bundle:
-        return [column[0] for column in as_columns(scope, [row.bundle[2]], binder)]
+        return [column[0] for column in as_columns(scope, [row.bundle.parts], binder)]
     rows = t.as_select(row.node)
     width = t.size_of(rows.source, len(rows.indices), site)
     source = t.Same(kernels.with_width, (rows.source, width, const(count)), site)
@@ -235,14 +235,14 @@ def over_range(scope: Scope, start: Node, stop: Node, step: int, binder: Binder)
     return axis, [Term(node, "int", values=values, axis=axis)]
 
 
-def over_values(scope: Scope, values: Sequence[Any], binder: Binder) -> tuple[Axis, list[Term]]:
+def over_values(scope: Scope, values: Sequence[ListedValue], binder: Binder) -> tuple[Axis, list[Term]]:
     axis = scope.new_axis(const(len(values)), t.SHORT)
     return axis, [
         _plain_values(tuple(column), axis, len(binder.variables) == 1) for column in as_columns(scope, values, binder)
     ]
 
 
-def as_columns(scope: Scope, rows: Sequence[Any], binder: Binder) -> list[Sequence[Any]]:
+def as_columns(scope: Scope, rows: Sequence[ListedValue], binder: Binder) -> list[Sequence[ListedValue]]:
     count = len(binder.variables)
     if count == 1:
         return [rows]
@@ -266,7 +266,7 @@ def listed_term(scope: Scope, terms: Sequence[Term], axis: Axis, binder: Binder)
     return Term(t.select(source, [axis, *axes]), kinds.pop() if len(kinds) == 1 else "float")
 
 
-def _plain_values(values: tuple[Any, ...], axis: Axis, alone: bool = True) -> Term:
+def _plain_values(values: tuple[ListedValue, ...], axis: Axis, alone: bool = True) -> Term:
     """A run of integers indexes as a view; but beside columns that are gathered, one layout for all is faster."""
     kinds = set(map(type, values))
     if alone and kinds <= {int} and values and values == tuple(range(values[0], values[0] + len(values))):

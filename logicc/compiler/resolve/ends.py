@@ -8,7 +8,7 @@ by ordinary formulas: a guard for the cases with nothing left to ask, and `withi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 from logicc.compiler.graph.formulas import (
     Atom,
@@ -31,8 +31,8 @@ from logicc.compiler.graph.tensors import SHORT, Axis, const
 from logicc.logic.connectives import CONNECTIVES, EITHER_WAY, FALLS, direction
 
 # For each variable in scope, outermost first: the value that it wants the formula at hand to take.
-Wishes = tuple[tuple[Axis, bool], ...]
-Assured = frozenset[Node]  # the conditions that enclosing guards have already asked for
+Goals = tuple[tuple[Axis, bool], ...]
+Guarded = frozenset[Node]  # the conditions that enclosing guards have already asked for
 
 
 class End(Node):
@@ -45,7 +45,7 @@ def whole_rule() -> Axis:
     return Axis(const(1), "rule", SHORT)
 
 
-class Reaching(Node):
+class WithEnds(Node):
     """A formula, most often an atom, with the indices in it that may be past the end."""
 
     formula: Node
@@ -57,13 +57,13 @@ class Ends:
 
     def __init__(self, finish: Callable[[Quantifier], Quantifier]) -> None:
         self.finish = finish
-        self.memo: dict[Any, Any] = {}
+        self.memo: dict[object, object] = {}
         self.copies = 0
 
     @remembered
     def deciders(self, node: Node) -> frozenset[Axis]:
         """The variables that decide an index in a formula, and are quantified outside it."""
-        if isinstance(node, Reaching):
+        if isinstance(node, WithEnds):
             return self.deciders(node.formula).union([end.decider for end in node.ends])
         found: frozenset[Axis] = frozenset().union(*[self.deciders(part) for part in subformulas(node)])
         return found.difference(node.over) if isinstance(node, Quantifier) else found
@@ -76,96 +76,96 @@ class Ends:
         return written_out(node.kind, node.operands) if _pushes_both_ways(node) else node
 
     @remembered
-    def rewritten(self, node: Node, wishes: Wishes, assured: Assured) -> Node:
+    def rewritten(self, node: Node, goals: Goals, guarded: Guarded) -> Node:
         if is_propositional(node) or not self.deciders(node):
             return node
         if _pushes_both_ways(node) and all(map(_is_literal, node.operands)):
-            sides = [self.rewritten(operand, wishes, assured) for operand in node.operands]
+            sides = [self.rewritten(operand, goals, guarded) for operand in node.operands]
             if all(map(_is_literal, sides)):  # guards keep both inside, so the form that was written can stay
                 return node.changed(operands=tuple(sides))
         node = self.expanded(node)
-        if isinstance(node, Reaching):
-            formula = self.rewritten(node.formula, wishes, assured)
-            for inside, value in _forced(node, wishes, assured):
+        if isinstance(node, WithEnds):
+            formula = self.rewritten(node.formula, goals, guarded)
+            for inside, value in _forced(node, goals, guarded):
                 formula = true_unless(inside, formula) if value else within(inside, formula)
             return formula
         if isinstance(node, Quantifier):
-            return self.quantified(node, wishes, assured)
+            return self.quantified(node, goals, guarded)
         assert isinstance(node, Connective)
         operands = [
-            self.rewritten(operand, _turned(wishes) if direction(node.kind, position) == FALLS else wishes, assured)
+            self.rewritten(operand, _negated(goals) if direction(node.kind, position) == FALLS else goals, guarded)
             for position, operand in enumerate(node.operands)
         ]
         return Connective(node.kind, tuple(operands), node.k)
 
-    def quantified(self, node: Quantifier, wishes: Wishes = (), assured: Assured = frozenset()) -> Node:
-        guards, inner = self.kept_cases(node, wishes, assured), _inside(node, wishes)
-        asks = self.may_be(node.kind != "forall", node.body, inner, assured.union(guards))
-        guards = tuple([guard for guard in dict.fromkeys((*guards, *parts_of(asks))) if guard not in assured])
-        body = self.rewritten(node.body, inner, assured.union(guards))
+    def quantified(self, node: Quantifier, goals: Goals = (), guarded: Guarded = frozenset()) -> Node:
+        guards, inner = self.kept_cases(node, goals, guarded), _goals_inside(node, goals)
+        asks = self.may_be(node.kind != "forall", node.body, inner, guarded.union(guards))
+        guards = tuple([guard for guard in dict.fromkeys((*guards, *parts_of(asks))) if guard not in guarded])
+        body = self.rewritten(node.body, inner, guarded.union(guards))
         return self.finish(node.changed(guards=guards, body=body))
 
-    def kept_cases(self, node: Quantifier, wishes: Wishes, assured: Assured) -> tuple[Node, ...]:
+    def kept_cases(self, node: Quantifier, goals: Goals, guarded: Guarded) -> tuple[Node, ...]:
         """The written guards. An `exists` that a missing step would satisfy also asks for a real one, if any is."""
-        hopeful = frozenset([axis for axis, value in wishes if value])
-        if node.kind != "exists" or not hopeful:
+        want_true = frozenset([axis for axis, value in goals if value])
+        if node.kind != "exists" or not want_true:
             return node.guards
-        real = self.stays_inside(node.body, frozenset(node.over), hopeful, assured.union(node.guards), True)
+        real = self.stays_inside(node.body, frozenset(node.over), want_true, guarded.union(node.guards), True)
         if real is Known(True):
             return node.guards
         return (*node.guards, _any([real, _not(self.over_cases("exists", node, node.guards, real))]))
 
     @remembered
     def stays_inside(
-        self, node: Node, offsets: frozenset[Axis] | None, deciders: frozenset[Axis], assured: Assured, is_body: bool
+        self, node: Node, offsets: frozenset[Axis] | None, deciders: frozenset[Axis], guarded: Guarded, is_body: bool
     ) -> Node:
         """The condition that each index that one of `deciders` decides is inside, if it is made with any `offsets`."""
         if not self.deciders(node) & deciders:
             return Known(True)
-        if isinstance(node, Reaching):
+        if isinstance(node, WithEnds):
             own = [end.inside for end in node.ends if end.decider in deciders]
             own = [inside for inside in own if offsets is None or inside.axes & offsets]
-            rest = self.stays_inside(node.formula, offsets, deciders, assured, False)
-            return _all([*[inside for inside in own if inside not in assured], rest])
+            rest = self.stays_inside(node.formula, offsets, deciders, guarded, False)
+            return _all([*[inside for inside in own if inside not in guarded], rest])
         if isinstance(node, Quantifier):
             if is_body and node.kind == "exists":  # directly nested ones count as one
-                real = self.stays_inside(node.body, offsets and offsets.union(node.over), deciders, assured, True)
+                real = self.stays_inside(node.body, offsets and offsets.union(node.over), deciders, guarded, True)
                 return real if real is Known(True) else self.over_cases("exists", node, node.guards, real)
-            real = self.stays_inside(node.body, offsets, deciders, assured, False)
+            real = self.stays_inside(node.body, offsets, deciders, guarded, False)
             return self.over_cases("forall", node, node.guards, real)
-        return _all([self.stays_inside(part, offsets, deciders, assured, False) for part in subformulas(node)])
+        return _all([self.stays_inside(part, offsets, deciders, guarded, False) for part in subformulas(node)])
 
     @remembered
-    def may_be(self, value: bool, node: Node, wishes: Wishes, assured: Assured) -> Node:
+    def may_be(self, value: bool, node: Node, goals: Goals, guarded: Guarded) -> Node:
         """The condition under which indices past the end leave it open for a formula to have this value."""
         if not self.deciders(node):
             return Known(True)
         node = self.expanded(node)
-        if isinstance(node, Reaching):
-            condition = self.may_be(value, node.formula, wishes, assured)
-            for inside, forced in _forced(node, wishes, assured):
+        if isinstance(node, WithEnds):
+            condition = self.may_be(value, node.formula, goals, guarded)
+            for inside, forced in _forced(node, goals, guarded):
                 condition = _any([_not(inside), condition]) if forced == value else _all([inside, condition])
             return condition
         if isinstance(node, Quantifier):
-            return self.cases_may_be(value, node, wishes, assured)
+            return self.cases_may_be(value, node, goals, guarded)
         assert isinstance(node, Connective)
         parts = [
-            self.may_be(not value, operand, _turned(wishes), assured)
+            self.may_be(not value, operand, _negated(goals), guarded)
             if direction(node.kind, position) == FALLS
-            else self.may_be(value, operand, wishes, assured)
+            else self.may_be(value, operand, goals, guarded)
             for position, operand in enumerate(node.operands)
         ]
         if node.k is not None:
             return _count_may_be(value, node, _all(parts), lambda kind, k, sign: _count(kind, k, map(sign, parts)))
         return _all(parts) if (node.kind in ("and", "within")) == value else _any(parts)
 
-    def cases_may_be(self, value: bool, node: Quantifier, wishes: Wishes, assured: Assured) -> Node:
-        one_may = self.may_be(value != (node.kind == "at_most"), node.body, _inside(node, wishes), assured)
+    def cases_may_be(self, value: bool, node: Quantifier, goals: Goals, guarded: Guarded) -> Node:
+        one_may = self.may_be(value != (node.kind == "at_most"), node.body, _goals_inside(node, goals), guarded)
         if one_may is Known(True) or any(axis.size is const(0) for axis in node.over):
             return Known(True)
         if node.k is None and (node.kind == "exists") == value:  # one case is enough, whatever the guards keep
             return self.over_cases("exists", node, (), one_may)
-        guards = self.kept_cases(node, wishes, assured)
+        guards = self.kept_cases(node, goals, guarded)
         all_may = self.over_cases("forall", node, guards, one_may)
         if node.k is None:
             return all_may
@@ -210,11 +210,11 @@ def _count(kind: str, k: int, conditions: Iterable[Node]) -> Node:
     return Connective(kind, tuple(conditions), k)
 
 
-def _forced(node: Reaching, wishes: Wishes, assured: Assured) -> list[tuple[Node, bool]]:
+def _forced(node: WithEnds, goals: Goals, guarded: Guarded) -> list[tuple[Node, bool]]:
     """Conditions, each with the formula's value where it fails. A later one, of an inner variable, overrules."""
     found: list[tuple[Node, bool]] = []
-    for axis, value in wishes:
-        insides: list[Node] = [end.inside for end in node.ends if end.decider is axis and end.inside not in assured]
+    for axis, value in goals:
+        insides: list[Node] = [end.inside for end in node.ends if end.decider is axis and end.inside not in guarded]
         if insides and found and found[-1][1] == value:
             insides.insert(0, found.pop()[0])
         if insides:
@@ -223,7 +223,7 @@ def _forced(node: Reaching, wishes: Wishes, assured: Assured) -> list[tuple[Node
 
 
 def _is_literal(node: Node) -> bool:
-    if isinstance(node, Reaching):
+    if isinstance(node, WithEnds):
         return _is_literal(node.formula)
     if isinstance(node, Connective) and node.kind == "not":
         return _is_literal(node.operands[0])
@@ -234,12 +234,12 @@ def _pushes_both_ways(node: Node) -> TypeGuard[Connective]:
     return isinstance(node, Connective) and node.kind in CONNECTIVES and EITHER_WAY in CONNECTIVES[node.kind].directions
 
 
-def _turned(wishes: Wishes) -> Wishes:
-    return tuple([(axis, not value) for axis, value in wishes])
+def _negated(goals: Goals) -> Goals:
+    return tuple([(axis, not value) for axis, value in goals])
 
 
-def _inside(node: Quantifier, wishes: Wishes) -> Wishes:
-    outer = _turned(wishes) if node.kind == "at_most" else wishes
+def _goals_inside(node: Quantifier, goals: Goals) -> Goals:
+    outer = _negated(goals) if node.kind == "at_most" else goals
     return (*outer, *[(axis, node.kind == "forall") for axis in node.over])
 
 

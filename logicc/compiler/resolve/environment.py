@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, const
@@ -13,10 +13,14 @@ from logicc.compiler.resolve.masks import MaskDomain
 from logicc.compiler.runtime.entries import ColumnEntry, Entry
 from logicc.compiler.runtime.joins import Groups
 from logicc.grounding.models import Model
+from logicc.logic.kinds import ListedValue
 from logicc.logic.rules import Rule
 from logicc.logic.uses import atoms_in
 
 ONE_PREDICATE, ONE_INPUT = "<predicate>", "<input>"  # the names in the one-Predicate form
+
+
+ClassList = tuple[Hashable, ...]  # the names of a predicate's classes
 
 
 class Symbol(NamedTuple):
@@ -34,6 +38,14 @@ class OuterAtom(NamedTuple):
     free: dict[str, Axis]
 
 
+class Bundle(NamedTuple):
+    """A dict, tuple or list of terms."""
+
+    container: type
+    keys: tuple[Hashable, ...] | None
+    parts: tuple[Term, ...]
+
+
 @dataclass(frozen=True)
 class Term:
     """A resolved term. `kind` is "int", "float", "text", or "any" for what a function returns."""
@@ -41,12 +53,12 @@ class Term:
     node: Node
     kind: str
     python: Node | None = None  # the plain value that a model gets in its place
-    values: tuple[Any, ...] | range | None = None  # of a listed variable, by position along `axis`
+    values: tuple[ListedValue, ...] | range | None = None  # of a listed variable, by position along `axis`
     axis: Axis | None = None
-    classes: tuple[Any, ...] | None = None  # the names of its values
+    classes: ClassList | None = None  # the names of its values
     computed: bool = False
     classifier: str | None = None  # a bare model whose whole vector of class scores is in it
-    bundle: tuple[Any, Any, tuple[Term, ...]] | None = None  # container type, keys and parts
+    bundle: Bundle | None = None
     listed: bool = False  # it is the variable of a listed domain
     mask: MaskDomain | None = None  # the mask whose kept positions this variable counts
     text: ColumnEntry | None = None  # the column of text whose numbers `node` reads
@@ -78,6 +90,6 @@ class Environment:
         )
 
 
-def literal(value: Any) -> Term:
+def literal(value: object) -> Term:
     kind = "float" if isinstance(value, float) else "int" if isinstance(value, int) else "text"
     return Term(const(value), kind, python=const(value))

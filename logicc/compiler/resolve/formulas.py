@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 from logicc.compiler.graph.formulas import Classes, Comparison, Connective, Known, conjuncts, within
 from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.tensors import Axis
 from logicc.compiler.resolve import comparisons, predicates, quantifiers, ragged
 from logicc.compiler.resolve.columns import present_rows
-from logicc.compiler.resolve.ends import End, Reaching
+from logicc.compiler.resolve.ends import End, WithEnds
 from logicc.compiler.resolve.scope import Scope
 from logicc.logic.connectives import CONNECTIVES
 from logicc.logic.quantifiers import Counting, Exists, ForAll, Quantified
@@ -75,7 +76,7 @@ def resolve_leaf(scope: Scope, resolve: Callable[[Expr], Node], expr: Expr) -> N
         conditions, body = (*conditions, node), atoms
     else:
         body = (*atoms, node)
-    over: Any = tuple([atom.indices[-1] for atom in atoms])
+    over = cast("tuple[Axis, ...]", tuple([atom.indices[-1] for atom in atoms]))
     joined = Connective("and", body, None)
     classes = Classes("exists", over, conditions, joined, False, None, None, None, (), scope.site(expr))
     return bounded(classes, (), ends)
@@ -99,4 +100,4 @@ def resolve_guards(scope: Scope, condition: Expr | None) -> tuple[Node, ...]:
 def bounded(formula: Node, conditions: Sequence[Node], ends: Sequence[End]) -> Node:
     if conditions:
         formula = within(Connective("and", tuple(dict.fromkeys(conditions)), None), formula)
-    return Reaching(formula, tuple(dict.fromkeys(ends))) if ends else formula
+    return WithEnds(formula, tuple(dict.fromkeys(ends))) if ends else formula

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.formulas import Comparison
+from logicc.compiler.graph.formulas import Comparison, Shown
 from logicc.compiler.graph.nodes import Node, substitute, walk
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve import terms
 from logicc.compiler.resolve.columns import class_positions
-from logicc.compiler.resolve.environment import Term, literal
+from logicc.compiler.resolve.ends import End
+from logicc.compiler.resolve.environment import ClassList, Term, literal
 from logicc.compiler.resolve.masks import MaskDomain, operands_of
-from logicc.compiler.resolve.scope import Scope, Witness
+from logicc.compiler.resolve.scope import IndexedAxis, Scope
 from logicc.compiler.resolve.shared_domains import SharedDomain, whole_axis
 from logicc.compiler.runtime import kernels, lookup
 from logicc.compiler.runtime.entries import UnboundEntry, ValueEntry
@@ -23,8 +24,22 @@ from logicc.logic.quantifiers import Binder, free_leaves
 from logicc.logic.tree import Expr
 
 
-def with_whole_axis(scope: Scope, parts: Any, axis: Axis, doubt: SharedDomain, term: Term, binder: Expr) -> Any:
-    """Make a shared domain's size a check that it is the whole of each axis that is in doubt."""
+class Bound(NamedTuple):
+    """All that speaks of a quantifier's axes, and so changes when one of them gets its size."""
+
+    over: tuple[Axis, ...]
+    guards: tuple[Node, ...]
+    body: Node
+    shown: tuple[Shown, ...]
+    conditions: tuple[Node, ...]  # of the indices in its domains, as are the ends
+    ends: tuple[End, ...]
+
+    def replaced(self, mapping: Mapping[Node, Node]) -> Bound:
+        return Bound(*substitute(tuple(self), mapping))
+
+
+def with_whole_axis(scope: Scope, parts: Bound, axis: Axis, shared: SharedDomain, term: Term, binder: Expr) -> Bound:
+    """Make a shared domain's size a check that it is the whole of each axis that its variable indexes."""
     values = term.values
     if values is None:
         start = term.node.start if isinstance(term.node, t.Offset) else const(0 if term.node is axis else -1)
@@ -32,20 +47,20 @@ def with_whole_axis(scope: Scope, parts: Any, axis: Axis, doubt: SharedDomain, t
     else:
         from_zero = const(all(type(value) is int for value in values) and set(values) == set(range(len(values))))
     size = axis.size
-    for limit in doubt.limits if term.kind != "text" else ():
+    for limit in shared.limits if term.kind != "text" else ():
         if isinstance(limit, Const) or not scope.environment.lenient:
-            size = t.size(whole_axis, size, limit, from_zero, doubt.message, site=scope.site(binder.children[0]))
-    return parts if size is axis.size else substitute(parts, {axis: Axis(size, axis.tag, axis.rank)})
+            size = t.size(whole_axis, size, limit, from_zero, shared.message, site=scope.site(binder.children[0]))
+    return parts if size is axis.size else parts.replaced({axis: Axis(size, axis.tag, axis.rank)})
 
 
-def with_sizes(scope: Scope, parts: Any, binders: Sequence[Binder]) -> Any:
+def with_sizes(scope: Scope, parts: Bound, binders: Sequence[Binder]) -> Bound:
     """Give each variable that has no domain the size of the axes that it was seen to index."""
     for position, binder in enumerate(binders):
-        pending = parts[0][position].size
-        if pending not in scope.witnesses:
+        pending = parts.over[position].size
+        if pending not in scope.indexed_axes:
             continue
-        seen = [witness for witness in scope.witnesses.pop(pending) if pending not in walk([witness.size])]
-        sizes = _lengths([witness for witness in seen if witness.size is not const(lookup.UNBOUNDED)])
+        seen = [axis for axis in scope.indexed_axes.pop(pending) if pending not in walk([axis.size])]
+        sizes = _lengths([axis for axis in seen if axis.size is not const(lookup.UNBOUNDED)])
         variable = binder.variables[0]
         if seen and not sizes:
             raise scope.site(variable).error(
@@ -56,16 +71,16 @@ def with_sizes(scope: Scope, parts: Any, binders: Sequence[Binder]) -> Any:
             sizes = [t.size_of(scope.source(UnboundEntry(variable.name)), 0)]
         agreed = t.size(kernels.agreed, f"{variable} indexes", *sizes, site=scope.site(variable))
         mapping = {pending: sizes[0] if len(sizes) == 1 else agreed}
-        parts = substitute(parts, mapping)
-        for witnesses in scope.witnesses.values():
-            witnesses[:] = [Witness(substitute(size, mapping), use) for size, use in witnesses]
+        parts = parts.replaced(mapping)
+        for indexed in scope.indexed_axes.values():
+            indexed[:] = [IndexedAxis(substitute(size, mapping), use) for size, use in indexed]
         for call in [call for call in scope.usage.calls if pending in walk([call])]:
             scope.usage.calls.setdefault(substitute(call, mapping), set()).update(scope.usage.calls.pop(call))
     return parts
 
 
 def resolve_index(
-    scope: Scope, expr: Expr, source: Node, dim: int, classes: tuple[Any, ...] | None = None, exclusive: bool = False
+    scope: Scope, expr: Expr, source: Node, dim: int, classes: ClassList | None = None, exclusive: bool = False
 ) -> Node:
     """A term as an index into a dimension of `source`. `exclusive` says that this is a softmax's class axis."""
     term, site = coded(scope, terms.resolve_term(scope, expr, classes), classes, expr), scope.site(expr)
@@ -76,7 +91,7 @@ def resolve_index(
         if id(expr) in shared.uses:
             shared.limits[limit] = None
     mask = counted_mask(scope, expr)
-    scope.witness(node, limit, mask)
+    scope.note_index(node, limit, mask)
     if mask is not None:
         scope.masked[source, dim] = mask.name
         if term.computed:
@@ -98,7 +113,7 @@ def resolve_index(
             lookup.check_index(position, limit.value if isinstance(limit, Const) else None, site)
             return node
     elif not term.computed:
-        if isinstance(node, Axis) and (node.size is limit or node.size in scope.witnesses):
+        if isinstance(node, Axis) and (node.size is limit or node.size in scope.indexed_axes):
             return node
         if isinstance(node, Axis | t.Offset) and (not scope.guarded or node in scope.free.values()):
             return node
@@ -141,14 +156,14 @@ def counted_mask(scope: Scope, *sides: Expr) -> MaskDomain | None:
     return mask
 
 
-def coded(scope: Scope, term: Term, classes: tuple[Any, ...] | None, expr: Expr) -> Term:
+def coded(scope: Scope, term: Term, classes: ClassList | None, expr: Expr) -> Term:
     """A class name, or a variable over some, as positions among `classes`."""
     if term.kind != "text" or classes is None:
         return term
     if term.text:
         return class_positions(scope, term, classes, expr)
 
-    def position(name: Any) -> int:
+    def position(name: object) -> int:
         if isinstance(name, int):
             return name
         if name not in classes:
@@ -161,8 +176,8 @@ def coded(scope: Scope, term: Term, classes: tuple[Any, ...] | None, expr: Expr)
     return Term(t.select(t.table([position(name) for name in term.values]), [term.axis]), "int")
 
 
-def _lengths(witnesses: Sequence[Witness]) -> list[Node]:
+def _lengths(indexed: Sequence[IndexedAxis]) -> list[Node]:
     """The sizes that must agree: of the axis that a variable walks, and of each mask that a guard reads along it."""
-    alone, guard, body = ([w.size for w in witnesses if w.use == use] for use in ("alone", "guard", "body"))
-    sizes = [*(alone or body[:1]), *guard] if alone or guard else [witness.size for witness in witnesses[:1]]
+    alone, guard, body = ([axis.size for axis in indexed if axis.use == use] for use in ("alone", "guard", "body"))
+    sizes = [*(alone or body[:1]), *guard] if alone or guard else [axis.size for axis in indexed[:1]]
     return list(dict.fromkeys(sizes))

@@ -63,9 +63,9 @@ def resolve_cases(
                 shown.append(_shown(variable.name, term, axis))
         if terms[0].mask is not None:
             kept.append(Comparison("<", axis, terms[0].mask.length, False, None))
-        if is_listed and (doubt := shared_domain(binder, expr, scope.environment.symbols)):
-            shared[position] = doubt, terms[0]
-            scope.shared_domains += (doubt,)
+        if is_listed and (domain := shared_domain(binder, expr, scope.environment.symbols)):
+            shared[position] = domain, terms[0]
+            scope.shared_domains += (domain,)
     over = scope.quantified_axes[len(outer_axes) :]
     conditions, ends = scope.conditions, scope.ends  # of indices in the domains
     scope.conditions, scope.ends = [], []
@@ -79,12 +79,14 @@ def resolve_cases(
     scope.variables, scope.depth, scope.guarded, scope.place = outer
     scope.quantified_axes, scope.shared_domains = outer_axes, outer_shared
 
-    parts = indexing.with_sizes(scope, (over, guards, body, tuple(shown), tuple(conditions), tuple(ends)), binders)
-    for position, (doubt, term) in shared.items():
-        parts = indexing.with_whole_axis(scope, parts, parts[0][position], doubt, term, binders[position])
-    over, guards, body, names, conditions, ends = parts
-    node = Quantifier(expr.kind, over, guards, body, listed, None, None, None, names, scope.site(expr))
-    return node, conditions, ends
+    parts = indexing.with_sizes(
+        scope, indexing.Bound(over, guards, body, tuple(shown), tuple(conditions), tuple(ends)), binders
+    )
+    for position, (domain, term) in shared.items():
+        parts = indexing.with_whole_axis(scope, parts, parts.over[position], domain, term, binders[position])
+    site = scope.site(expr)
+    node = Quantifier(expr.kind, parts.over, parts.guards, parts.body, listed, None, None, None, parts.shown, site)
+    return node, parts.conditions, parts.ends
 
 
 def resolve_power(scope: Scope, expr: Quantified) -> Node | None:
@@ -96,7 +98,7 @@ def resolve_power(scope: Scope, expr: Quantified) -> Node | None:
     return t.size(check_power, p or 2)
 
 
-def _shown(name: str, term: Term, axis: Axis) -> Node:
+def _shown(name: str, term: Term, axis: Axis) -> Shown:
     if term.text:
         return Shown(name, term.node, TEXT)
     if term.kind == "text" or term.classes:

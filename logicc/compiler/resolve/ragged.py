@@ -19,7 +19,7 @@ def keep_inside(scope: Scope, source: Node, indices: tuple[Node, ...], first: in
             index, length = indices[dim], t.Select(lengths, indices[:1], None)
             index = index.operands[0] if isinstance(index, t.Clamped) else index
             axes = scope.quantified_axes
-            walks = index in axes and isinstance(index, Axis) and index.size in scope.witnesses
+            walks = index in axes and isinstance(index, Axis) and index.size in scope.indexed_axes
             if walks and length.axes.isdisjoint(axes[axes.index(index) :]):
                 scope.walked_lengths.setdefault(index, {})[length] = None  # type: ignore[arg-type]
             else:

@@ -33,7 +33,7 @@ from logicc.compiler.graph.tensors import (
     whole,
 )
 from logicc.compiler.resolve.ends import End, Ends
-from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Environment, Term, literal
+from logicc.compiler.resolve.environment import ONE_INPUT, ONE_PREDICATE, Bundle, Environment, Term, literal
 from logicc.compiler.resolve.finishing import finished
 from logicc.compiler.resolve.masks import MaskDomain
 from logicc.compiler.resolve.shared_domains import SharedDomain
@@ -57,7 +57,7 @@ from logicc.logic.aggregates import AGGREGATES
 from logicc.logic.tree import Expr
 
 
-class Witness(NamedTuple):
+class IndexedAxis(NamedTuple):
     """An axis that a variable with no domain indexes."""
 
     size: Node
@@ -79,18 +79,18 @@ class Scope:
         self.depth = 0
         self.row_lengths: dict[Node, dict[int, Node]] = {}  # for each ragged dimension of a source
         self.quantified_axes: tuple[Axis, ...] = ()  # those in scope, outermost first
-        self.witnesses: dict[Node, list[Witness]] = {}  # for each pending size
+        self.indexed_axes: dict[Node, list[IndexedAxis]] = {}  # for each pending size
         self.shared_domains: tuple[SharedDomain, ...] = ()
         self.masked: dict[tuple[Node, int], str] = {}  # the dimensions that a mask's variable indexes
         self.guarded = False
         self.in_guard = False
         self.widens = False  # whole numbers that make a fraction must do so in the call's own precision
-        self.place: Any = None  # the guard or body of the innermost quantifier
+        self.place: object = None  # the guard or body of the innermost quantifier
         self.in_call = False
-        self.uncalled: set[Any] = set()  # empty listed domains whose values would be a model's inputs
+        self.uncalled: set[Axis | None] = set()  # empty listed domains whose values would be a model's inputs
         self.conditions: list[Node] = []  # unless these hold, the atom at hand is false
         self.ends: list[End] = []  # its indices that may be past the end
-        self.class_atoms: dict[Any, Atom] = {}  # for the softmax terms in it
+        self.class_atoms: dict[Hashable, Atom] = {}  # for the softmax terms in it
         self.walked_lengths: dict[Axis, dict[t.Select, None]] = {}  # of the ragged rows that a variable walks
         self.aggregate_depth = 0  # around the term at hand
         self.has_aggregate = False
@@ -178,7 +178,7 @@ class Scope:
         match entry:
             case BundleEntry(container, keys, parts):
                 terms = tuple([self.rows(name, part, expr, axis_for) for part in parts])
-                return Term(const(None), "any", bundle=(container, keys, terms))
+                return Term(const(None), "any", bundle=Bundle(container, keys, terms))
             case NumberEntry(slot, number_type):
                 tensor = as_tensor(Input(slot))
                 return Term(tensor, "float" if number_type is float else "int", python=Input(slot))
@@ -224,9 +224,9 @@ class Scope:
         takes_formulas = not all(child.is_term for child in expr.children)
         return name in AGGREGATES and (name not in self.environment.symbols or takes_formulas)
 
-    def witness(self, index: Node, limit: Node, mask: MaskDomain | None) -> None:
+    def note_index(self, index: Node, limit: Node, mask: MaskDomain | None) -> None:
         """Tell the variables in an index whose sizes are still open about the axis that it indexes."""
-        walkers = [axis for axis in index.axes if axis.size in self.witnesses]
+        walkers = [axis for axis in index.axes if axis.size in self.indexed_axes]
         for axis in walkers:
             if index is axis or mask is not None:
                 use = "alone"
@@ -234,14 +234,14 @@ class Scope:
                 use = "guard" if self.in_guard else "body"
             else:
                 use = "other"
-            self.witnesses[axis.size].append(Witness(limit, use))
+            self.indexed_axes[axis.size].append(IndexedAxis(limit, use))
 
     def decider(self, axes: frozenset[Axis]) -> Axis | None:
         """The variable that decides what an index means past the end. None if the index differs by row."""
         if self.in_guard or not axes or not axes.issubset(self.quantified_axes):
             return None
         used = [axis for axis in self.quantified_axes if axis in axes]
-        return ([axis for axis in used if axis.size in self.witnesses] or used)[-1]
+        return ([axis for axis in used if axis.size in self.indexed_axes] or used)[-1]
 
     def bound(self, index: Node, limit: Node, decider: Axis | None) -> None:
         """Note that the atom at hand has an index that may be outside. With no decider, it is false there."""

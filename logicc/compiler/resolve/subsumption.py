@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Usage
@@ -26,7 +25,7 @@ def _match(general: t.Call, call: t.Call) -> tuple[Node, ...] | None:
     return tuple([positions[dim] for dim in general.dims])
 
 
-def _likeness(call: t.Call) -> tuple[Any, ...]:
+def _likeness(call: t.Call) -> tuple[object, ...]:
     """Equal for calls of which one may hold the other's rows."""
     return call.model, call.layout, *[leaf.source if isinstance(leaf, t.Select) else leaf for leaf in call.leaves]
 
@@ -45,7 +44,7 @@ def share_tables(roots: tuple[Node, ...], usage: Usage) -> tuple[Node, ...]:
                     usage.calls.setdefault(general, set()).add(call)
                     break
 
-    def redirect(node: Node, visit: Callable[[Any], Any]) -> Node | None:
+    def redirect(node: Node, visit: Callable[[Node], Node]) -> Node | None:
         if not (isinstance(node, t.Read) and isinstance(node.source, t.Output) and node.source.call in found):
             return None
         call = node.source.call

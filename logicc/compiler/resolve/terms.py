@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve import aggregates, indexing, model_calls, predicates, ragged
-from logicc.compiler.resolve.environment import Term, literal
+from logicc.compiler.resolve.environment import ClassList, Term, literal
 from logicc.compiler.resolve.scope import Scope
 from logicc.compiler.runtime import algebra
 from logicc.compiler.runtime.entries import GroundedEntry, ListedEntry, TensorEntry, UnboundEntry
@@ -22,13 +21,13 @@ from logicc.logic.quantifiers import free_leaves
 from logicc.logic.tree import Expr
 
 
-def resolve_term(scope: Scope, expr: Expr, classes: tuple[Any, ...] | None = None) -> Term:
+def resolve_term(scope: Scope, expr: Expr, classes: ClassList | None = None) -> Term:
     """`classes` are those of the predicate that the term indexes."""
     ragged.refuse_whole(scope, expr)
     return any_term(scope, expr, classes)
 
 
-def any_term(scope: Scope, expr: Expr, classes: tuple[Any, ...] | None = None) -> Term:
+def any_term(scope: Scope, expr: Expr, classes: ClassList | None = None) -> Term:
     parts = expr.children
     match expr.kind:
         case "literal":
@@ -70,7 +69,7 @@ def computed(scope: Scope, expr: Expr, operand: Callable[[Expr], Term]) -> Term:
     return term
 
 
-def as_float(scope: Scope, term: Term) -> Term:
+def as_float(term: Term) -> Term:
     """Whole numbers in the call's own precision."""
     if term.kind != "int" or isinstance(term.node, Const):
         return replace(term, kind="float")
@@ -103,7 +102,7 @@ def arithmetic(scope: Scope, sign: str, a: Term, b: Term, expr: Expr) -> Term:
     if sign in "+-" and kind == "int" and isinstance(a.node, Axis | t.Offset) and isinstance(b.node, Const):
         return Term(t.offset(a.node, const(b.node.value * (1 if sign == "+" else -1))), kind, computed=True)
     if scope.widens and kind == "float":
-        a, b = as_float(scope, a), as_float(scope, b)
+        a, b = as_float(a), as_float(b)
     return Term(
         t.calc(algebra.arithmetic(sign), a.node, b.node, site=scope.site(expr)),
         kind,
@@ -112,7 +111,7 @@ def arithmetic(scope: Scope, sign: str, a: Term, b: Term, expr: Expr) -> Term:
     )
 
 
-def named(scope: Scope, expr: Expr, classes: tuple[Any, ...] | None) -> Term:
+def named(scope: Scope, expr: Expr, classes: ClassList | None) -> Term:
     name, environment = expr.label, scope.environment
     if name in scope.variables:
         return scope.variables[name]
@@ -135,9 +134,9 @@ def named(scope: Scope, expr: Expr, classes: tuple[Any, ...] | None) -> Term:
 
 def item(scope: Scope, term: Term, index: Expr) -> Term:
     if term.bundle:
-        container, keys, parts = term.bundle
+        parts = term.bundle.parts
         key = resolve_term(scope, index).python
-        keys = range(len(parts)) if keys is None else keys
+        keys = tuple(range(len(parts))) if term.bundle.keys is None else term.bundle.keys
         if not isinstance(key, Const) or key.value not in keys:
             raise scope.site(index).error(f"`{index}` is not a key here. {suggestion(index, keys)}")
         return parts[keys.index(key.value)]

@@ -81,7 +81,7 @@ class Literal(Expr):
         self._fill((value, type(value)))  # 1 and 1.0 differ
 
     @property
-    def constant(self) -> Any:
+    def constant(self) -> Label:
         return self.label[0]
 
 

@@ -84,8 +84,8 @@ def _sums(pattern: Pattern, coefficients: Tensor, point: Tensor) -> tuple[Tensor
     return values, sizes
 
 
-def _loosened(task: Task, method: MethodName, problem: Problem[Tensor], room: Tensor) -> Answer[Tensor]:
-    loose = problem._replace(lower=problem.lower - room, upper=problem.upper + room, slack=problem.slack * 0)
+def _loosened(task: Task, method: MethodName, problem: Problem[Tensor], loosening: Tensor) -> Answer[Tensor]:
+    loose = problem._replace(lower=problem.lower - loosening, upper=problem.upper + loosening, slack=problem.slack * 0)
     return _attempt(task, method, loose)
 
 
@@ -106,8 +106,10 @@ def _solved(task: Task, problem: Problem[Tensor]) -> Answer[Tensor]:
     return answer
 
 
-def _room(task: Task, problem: Problem[Tensor], point: Tensor) -> Tensor:
-    return _sums(task.pattern, problem.coefficients, point)[1] * problem.slack * _LOOSENING
+def _loosening(task: Task, problem: Problem[Tensor], point: Tensor) -> Tensor:
+    """How far rounding at this point may move each constraint."""
+    _, sizes = _sums(task.pattern, problem.coefficients, point)
+    return sizes * problem.slack * _LOOSENING
 
 
 def _largest(points: Tensor) -> Tensor:
@@ -123,29 +125,33 @@ def _try_again(task: Task, methods: list[MethodName], problem: Problem[Tensor], 
     numbers = answer.status[:, 0].nonzero()[:, 0]
     own = _rows(problem, numbers)
     largest = _largest(torch.cat([answer.point[numbers], own.point], 1)).expand_as(own.point)
-    rough = _loosened(task, methods[0], own, _room(task, own, _GENEROUS * largest))
-    is_open, room = rough.status[:, 0] != REFUTED, _room(task, own, rough.point)
+    estimate = _loosened(task, methods[0], own, _loosening(task, own, _GENEROUS * largest))
+    is_open, loosening = estimate.status[:, 0] != REFUTED, _loosening(task, own, estimate.point)
     for tried, method in enumerate([*methods * _TRIES, methods[0]]):
-        numbers, room, rough = numbers[is_open], room[is_open], Answer(*[part[is_open] for part in rough])
+        numbers, loosening, estimate = (
+            numbers[is_open],
+            loosening[is_open],
+            Answer(*[part[is_open] for part in estimate]),
+        )
         if not len(numbers):
             return
         own = _rows(problem, numbers)
         is_last = tried == len(methods) * _TRIES
-        again = _from_nearby(task, method, own, rough) if is_last else _loosened(task, method, own, room)
+        again = _from_nearby(task, method, own, estimate) if is_last else _loosened(task, method, own, loosening)
         is_too_loose = _misses(task, own, again.point) & (again.status == SOLVED)
         again.status[is_too_loose.any(1)] = UNSETTLED
         for whole, part in zip(answer, again):
             whole[numbers] = part
-        is_open, room = again.status[:, 0] != SOLVED, room.masked_fill(is_too_loose, 0)
+        is_open, loosening = again.status[:, 0] != SOLVED, loosening.masked_fill(is_too_loose, 0)
 
 
-def _from_nearby(task: Task, method: MethodName, problem: Problem[Tensor], rough: Answer[Tensor]) -> Answer[Tensor]:
+def _from_nearby(task: Task, method: MethodName, problem: Problem[Tensor], estimate: Answer[Tensor]) -> Answer[Tensor]:
     """A search from the generous answer meets far less rounding. Its result counts if it stays that close."""
-    close = _CLOSE * _largest(torch.cat([rough.point, problem.point], 1))
-    start = rough.point.masked_fill(rough.point.abs() < close / 10, 0)
-    point, _, status = _loosened(task, method, problem._replace(point=start), _room(task, problem, start))
-    is_near = (_largest(point - rough.point) <= close) & (rough.status == SOLVED)
-    return Answer(point, rough.multipliers, status.masked_fill(~is_near, UNSETTLED))
+    close = _CLOSE * _largest(torch.cat([estimate.point, problem.point], 1))
+    start = estimate.point.masked_fill(estimate.point.abs() < close / 10, 0)
+    point, _, status = _loosened(task, method, problem._replace(point=start), _loosening(task, problem, start))
+    is_near = (_largest(point - estimate.point) <= close) & (estimate.status == SOLVED)
+    return Answer(point, estimate.multipliers, status.masked_fill(~is_near, UNSETTLED))
 
 
 def _repeated(tensor: Tensor, rows: int) -> Tensor:
@@ -168,7 +174,7 @@ class Nearest(torch.autograd.Function):
         return tuple(_solved(task, Problem(*tensors)))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Task, *tuple[Tensor, ...]], output: tuple[Tensor, ...]) -> None:
         ctx.task = inputs[0]
         ctx.save_for_backward(*inputs[1:], *output[:2])
         ctx.mark_non_differentiable(output[2])

@@ -58,7 +58,7 @@ class Search:
     def __init__(self, machine: Machine, problem: Problem[Array], tolerances: Tolerances[Array]) -> None:
         m = self.machine = machine
         self.problem, self.tolerances = problem, tolerances
-        self.is_broken, obeys = self._first_look()
+        self.is_broken, obeys = self._check_start()
         self.busy = m.keep(~(self.is_broken | obeys))
         self.is_searched, self.is_refuted = m.keep(self.busy), m.full(None, False)
         self.stretch = m.keep(m.full(None, 1.0) / problem.weights.sqrt())
@@ -73,7 +73,7 @@ class Search:
         self.scale = m.keep(m.largest(abs(self.start)))  # the largest value so far
         self.values, self.sizes = m.full("constraints", 0.0), m.full("constraints", 0.0)
 
-    def _first_look(self) -> tuple[Array, Array]:
+    def _check_start(self) -> tuple[Array, Array]:
         """Whether a constraint holds or reads a number that is not finite, and whether the point obeys already."""
         m, (point, _, coefficients, lower, upper, slack) = self.machine, self.problem
         addends = m.where(coefficients == 0.0, 0.0, coefficients * m.spread(point, "variables"))
