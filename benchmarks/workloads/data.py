@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid, pad, softplus
 import logicc as lc
 from benchmarks.harness import peer
 from benchmarks.sides.back_ends import BACK_ENDS, PRODUCT
-from benchmarks.sides.interfaces import workload
+from benchmarks.sides.interfaces import over, workload
 from benchmarks.workloads.untuned import logits_of
 
 SIGMOID = lc.Predicate(activation="sigmoid")
@@ -128,7 +128,6 @@ def joins(options):
 def _joins(nodes, count):
     logits, edges = (torch.randn(nodes) - 2).requires_grad_(), torch.randint(nodes, (2, count))
     (source, target), size = edges, f"{count:,} edges"
-    graph = torch.arange(nodes) // 25
 
     def scatter():
         falsity = logsigmoid(-logits)
@@ -146,10 +145,6 @@ def _joins(nodes, count):
             keys[first] = -torch.inf
             total = total.index_add(0, source[first], falsity.index_select(0, target[first]))
         return -(-total.expm1()).log().sum()
-
-    def one_root():
-        odds = logits.new_zeros(nodes // 25).index_add(0, graph, logits.exp())
-        return softplus(logits).sum() - odds.log().sum()
 
     order = source.argsort(stable=True)
     degrees, onward, firsts = torch.bincount(source, minlength=nodes), target[order], edges[:, : count // 4]
@@ -174,10 +169,30 @@ def _joins(nodes, count):
             (),
             "an exists is scored on its four best cases",
         )
-    rule = lc.logic_to_loss("forall g: exactly 1 v where graph[v] == g: R(v)", {"R": SIGMOID})
-    yield timed(f"one root in each graph, {nodes:,} nodes", rule, {"R": logits, "graph": graph}, one_root)
     rule = lc.logic_to_loss("forall (a, b) in F, (c, d) in E where b == c: R(a) -> R(d)", {"R": SIGMOID})
     yield timed(f"a chain over two edge lists, {size}", rule, {**bindings, "F": firsts.T}, chain)
+
+
+def graph_batches(options):
+    for nodes in (4_000, 1_000_000):
+        yield from _graph_batches(nodes * options.scale)
+
+
+def _graph_batches(nodes):
+    logits, count = (torch.randn(nodes) - 2).requires_grad_(), nodes // 25
+    rule = lc.logic_to_loss("forall g: exactly 1 v where graph[v] == g: R(v)", {"R": SIGMOID})
+    batches = [
+        {"graph": torch.cat([torch.arange(count), torch.randint(count, (nodes - count,))]).sort().values}
+        for _ in range(20)
+    ]
+
+    def one_root(graph):
+        odds = logits.new_zeros(count).index_add(0, graph, logits.exp())
+        return softplus(logits).sum() - odds.log().sum()
+
+    for name, own in (("one root in each graph", batches[:1]), ("one root in each graph, 20 new batches", batches)):
+        ours = {"logicc": over(own, lambda graph: rule(R=logits, graph=graph))}
+        yield workload(f"{name}, {nodes:,} nodes", PRODUCT, ours, [logits], over(own, one_root))
 
 
 def weights(options):
@@ -211,4 +226,4 @@ def _weights(rows):
     yield workload(f"a multiplier, {rows:,} rows", PRODUCT, ours, [y], controlled)
 
 
-WORKLOADS = [aggregates, varying_counts, frames, ragged, joins, weights]
+WORKLOADS = [aggregates, varying_counts, frames, ragged, joins, graph_batches, weights]

@@ -162,6 +162,19 @@ def test_edges_that_change_in_place_or_vanish():
     assert rule(y=y, E=edges[:0]) == 0
 
 
+def test_a_stream_of_batches():
+    """Sorted or not, new or seen before."""
+    torch.manual_seed(0)
+    rule, y = (
+        logic_to_loss("forall g: sum(y[v] for v where graph[v] == g) <= 0"),
+        torch.randn(5000, dtype=torch.float64),
+    )
+    batches = [torch.randint(40, (size,)) * step for size in (30, 5000, 70) for step in (1, 1000)]
+    for batch in [*batches, *[batch.sort().values for batch in batches]] * 2:
+        own = y[: len(batch)]
+        close(rule(y=own, graph=batch), own.new_zeros(40_000).index_add(0, batch, own).relu().sum())
+
+
 def test_extreme_logits():
     logits = torch.tensor([-300.0, -200.0, -201.0, 100.0], requires_grad=True)
     rule = logic_to_loss("forall u in 0..0: exists (a, v) in E where a == node: P(v)", SYMBOLS, tnorm="s-product")

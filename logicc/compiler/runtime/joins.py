@@ -15,6 +15,8 @@ from logicc.compiler.runtime.checks import Checks, RunAgain, any_of, refuse_in_g
 from logicc.compiler.runtime.execution import can_peek, is_ordinary, is_traced
 
 _Result = TypeVar("_Result")
+_SELDOM = 16
+_SAMPLE = 64  # keys, which show that most unsorted lists are so
 
 
 class Figures(NamedTuple):
@@ -72,6 +74,7 @@ class _LastResult(Generic[_Result]):
         self.last: tuple[list[_Copy], _Result] | None = None
         self.is_steady = True  # on a GPU, until it has changed once. Comparing would then cost a second wait
         self.in_graphs: list[object] = []  # a CUDA graph reads these at each replay
+        self.changes = 0  # calls in a row that were unlike it
 
     def of(self, function: Callable[..., _Result], checks: Checks, *tensors: Tensor) -> _Result:
         if is_traced():  # a tensor of torch.func must not outlive its transform
@@ -81,12 +84,16 @@ class _LastResult(Generic[_Result]):
             is_same = all(map(_Copy.equals, last[0], tensors))
         else:
             is_same = last is not None and self.seems_same(last[0], tensors, checks)
-        if last is None or not is_same:
-            refuse_in_graph(tensors[0], "A join that has not been warmed up with these same edges")
-            with torch.inference_mode(False):  # a later call may save the result for its backward pass
-                last = [_Copy(own, checks.reads_freely) for own in tensors if self.is_steady], function(*tensors)
-            self.last = last
-        return last[1]
+        if last is not None and is_same:
+            self.changes = 0
+            return last[1]
+        refuse_in_graph(tensors[0], "A join that has not been warmed up with these same edges")
+        with torch.inference_mode(False):  # a later call may save the result for its backward pass
+            result, self.changes = function(*tensors), self.changes + 1
+            # Copying each of a stream of new batches would be wasted.
+            if self.changes <= 2 or self.changes % _SELDOM == 0 or not checks.reads_freely:
+                self.last = [_Copy(own, checks.reads_freely) for own in tensors if self.is_steady], result
+        return result
 
     def seems_same(self, copies: list[_Copy], tensors: Sequence[Tensor], checks: Checks) -> bool:
         """On a GPU. Where it can, it leaves the answer to the call's one wait."""
@@ -119,15 +126,33 @@ class Groups(_LastResult[Tensor]):
 
 def _distinct(reads_freely: bool, values: Tensor, present: Tensor | None = None) -> Tensor:
     values = values.detach() if present is None else values.detach()[present]
-    return values.unique_consecutive() if reads_freely and _is_sorted(values) else values.unique()
+    runs = _runs(values) if reads_freely else None
+    return values.unique() if runs is None else runs[0]
+
+
+def _runs(keys: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The distinct keys and the number of each, if they come sorted, as the nodes of a batch of graphs do."""
+    if len(keys) > _SAMPLE**2 and not _is_sorted(keys[:: len(keys) // _SAMPLE]):
+        return None
+    distinct, sizes = keys.unique_consecutive(return_counts=True)
+    return (distinct, sizes) if _is_sorted(distinct) else None
 
 
 def _is_sorted(values: Tensor) -> bool:
-    return not values.is_meta and bool((values[1:] >= values[:-1]).all())
+    return bool((values[1:] >= values[:-1]).all())
 
 
 class Matcher(_LastResult[Matches]):
     __name__ = "join"
+    numbers: Tensor | None = None
+
+    def counting(self, keys: Tensor) -> Tensor:
+        """0, 1, 2, ... for each key. The longest so far serves all batches."""
+        numbers = self.numbers
+        if numbers is None or len(numbers) < len(keys) or numbers.device != keys.device:
+            numbers = torch.arange(len(keys), device=keys.device)
+            self.numbers = None if is_traced() else numbers
+        return numbers[: len(keys)]
 
     def __call__(self, keys: Tensor, wanted: Tensor, column: int | None, checks: Checks) -> Matches:
         """With a `column`, the keys are that column of an edge list."""
@@ -135,15 +160,16 @@ class Matcher(_LastResult[Matches]):
         def matched(keys: Tensor, wanted: Tensor) -> Matches:
             keys, wanted = keys.detach(), wanted.detach()
             if column is None:
-                return _matches(keys, wanted, [], checks.reads_freely)
-            matches = _matches(keys[:, column], wanted, _ends(keys), checks.reads_freely)
+                return _matches(keys, wanted, self.counting(keys), [], checks.reads_freely)
+            matches = _matches(keys[:, column], wanted, self.counting(keys), _ends(keys), checks.reads_freely)
             ranges = matches.figures.ranges
             is_narrow = ranges and all(low >= -(2**31) and high < 2**31 for low, high in ranges)  # half as much to read
-            return matches._replace(columns=_in_order(keys.int() if is_narrow else keys, matches.order))
+            own = keys.to(torch.int32 if is_narrow else keys.dtype, copy=True)
+            return matches._replace(columns=_in_order(own, matches))
 
         matches = self.of(matched, checks, keys, wanted)
         if column is not None and keys.requires_grad:
-            return matches._replace(columns=_in_order(keys, matches.order))
+            return matches._replace(columns=_in_order(keys, matches))
         return matches
 
 
@@ -154,8 +180,10 @@ def _ends(rows: Tensor) -> list[Tensor]:
     return [end for column in rows.unbind(1) for end in column.aminmax()]
 
 
-def _in_order(rows: Tensor, order: Tensor) -> Tensor:
-    return torch.stack([column.index_select(0, order) for column in rows.unbind(1)])
+def _in_order(rows: Tensor, matches: Matches) -> Tensor:
+    if matches.figures.is_in_order:
+        return rows.T.contiguous()
+    return torch.stack([column.index_select(0, matches.order) for column in rows.unbind(1)])
 
 
 def _is_mapped_over(keys: Tensor, wanted: Tensor) -> bool:
@@ -167,36 +195,63 @@ def _is_mapped_over(keys: Tensor, wanted: Tensor) -> bool:
     return False
 
 
-def _matches(keys: Tensor, wanted: Tensor, ends: list[Tensor], reads_freely: bool) -> Matches:
-    """A GPU is waited for once, at the end."""
-    order, size = torch.arange(len(keys), device=keys.device), len(keys)
+def _matches(keys: Tensor, wanted: Tensor, numbers: Tensor, ends: list[Tensor], reads_freely: bool) -> Matches:
+    """`numbers` counts the keys from 0. A GPU is waited for once, at the end."""
+    size = len(keys)
     if not size or not wanted.numel() or is_traced() and _is_mapped_over(keys, wanted):
         # Any case may match. Under torch.func, the rule keeps its equation for this.
         start = torch.zeros(wanted.shape, dtype=torch.long, device=wanted.device)
-        return Matches(order, start, start + size, Figures(size, size * wanted.numel(), float(size), True))
+        return Matches(numbers, start, start + size, Figures(size, size * wanted.numel(), float(size), True))
     dtype = torch.promote_types(keys.dtype, wanted.dtype)
     dtype = dtype if dtype.is_floating_point else torch.long
     keys, wanted = keys.to(dtype).contiguous(), wanted.to(dtype).contiguous()
+    order = numbers
     if dtype.is_floating_point:  # NaN equals nothing
         keys, order = keys[keys == keys], order[keys == keys]
-    is_sorted = reads_freely and _is_sorted(keys)
-    low, high = (int(end) for end in keys.aminmax()) if dtype is torch.long and reads_freely else (0, 2**31)
-    if high - low < min(4 * size + wanted.numel(), 2**31 - 2):  # node numbers: counting is faster than searching
-        keys = keys - low if low else keys
-        order = order if is_sorted else keys.int().argsort(stable=True)
-        sizes, place = torch.bincount(keys), wanted.clamp(low, high) - low
-        start, counts = (sizes.cumsum(0) - sizes)[place], sizes[place] * (place + low == wanted)
-    else:
-        if not is_sorted:
-            keys, places = keys.sort(stable=True)
-            order = order[places]
-        start = torch.searchsorted(keys, wanted)
-        counts = (torch.searchsorted(keys, wanted, right=True) - start) * (wanted == wanted)
-    numbers = [counts.max(), counts.sum(), *ends]
-    widest, total, *rest = map(int, numbers) if reads_freely or is_traced() else torch.stack(numbers).tolist()
+    places, start, counts = (_by_runs if reads_freely and len(keys) else _by_search)(keys, wanted)
+    if places is not None:
+        order = places if order is numbers else order[places]
+    sums = [counts.max(), counts.sum(), *ends]
+    widest, total, *rest = map(int, sums) if reads_freely or is_traced() else torch.stack(sums).tolist()
     ranges = tuple(zip(rest[::2], rest[1::2]))
-    figures = Figures(widest, total, total / counts.numel(), is_sorted and len(order) == size, ranges)
+    figures = Figures(widest, total, total / counts.numel(), places is None and len(order) == size, ranges)
     return Matches(order, start, counts, figures)
+
+
+class _Lists(NamedTuple):
+    order: Tensor | None  # None if the keys came sorted
+    start: Tensor
+    counts: Tensor
+
+
+def _by_search(keys: Tensor, wanted: Tensor) -> _Lists:
+    """It reads no value."""
+    keys, order = keys.sort(stable=True)
+    start = torch.searchsorted(keys, wanted)
+    return _Lists(order, start, (torch.searchsorted(keys, wanted, right=True) - start) * (wanted == wanted))
+
+
+def _by_runs(keys: Tensor, wanted: Tensor) -> _Lists:
+    order, runs = None, _runs(keys)
+    if runs is None:
+        is_narrow = keys.dtype is torch.long and max(map(abs, map(int, keys.aminmax()))) < 2**31  # that sorts faster
+        keys, order = (keys.int() if is_narrow else keys).sort(stable=True)
+    distinct, sizes = runs or keys.unique_consecutive(return_counts=True)
+    distinct, start = distinct.to(wanted.dtype), sizes.cumsum(0) - sizes
+    if torch.equal(distinct, wanted):
+        return _Lists(order, start, sizes)
+    place = _places(distinct, wanted)
+    return _Lists(order, start[place], sizes[place] * (distinct[place] == wanted))
+
+
+def _places(distinct: Tensor, wanted: Tensor) -> Tensor:
+    """Where each wanted value is among some sorted ones, or any place if it is not."""
+    low, high = distinct[0].item(), distinct[-1].item()
+    if not (isinstance(low, int) and isinstance(high, int) and high - low < 4 * (len(distinct) + wanted.numel())):
+        return torch.searchsorted(distinct, wanted).clamp_(max=len(distinct) - 1)
+    table = distinct.new_zeros(high - low + 1)  # node numbers: looking them up is faster than searching
+    table[distinct - low] = torch.arange(len(distinct), device=distinct.device)
+    return table[wanted.clamp(low, high) - low]
 
 
 def shortcut(n: int, applies: bool, quick: Tensor, general: Tensor) -> Tensor:
