@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import Node, remembered, substitute
+from logicc.compiler.graph.nodes import Node, Rewriter, remembered, substitute
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
@@ -115,29 +115,23 @@ def _folding(fold: Fold) -> Callable[[Tensor | None, Tensor], Tensor]:
     return partial(folded, fold, (0,))
 
 
-class _Unpadding:
+class _Unpadding(Rewriter):
     """From the outside in, since the lists of an inner join may be picked by the entries of an outer one."""
-
-    def __init__(self) -> None:
-        self.memo: dict[object, object] = {}
-
-    def field(self, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple([self.field(part) for part in value])
-        return self.node(value) if isinstance(value, OWN_NODES) else value
 
     @remembered
     def node(self, node: Node) -> Node:
         found = None
+        if not isinstance(node, OWN_NODES):
+            return node
         if isinstance(node, Stepwise):
-            return self.field(node.at_once)
+            return self.rewritten(node.at_once)
         if isinstance(node, Reduce) and not _reads_own_rows(node):
             found = self.reduced(node)
         elif isinstance(node, Foreign | Part) and not _reads_own_rows(node):
             call, position = (node.whole, node.position) if isinstance(node, Part) else (node, 0)
             if len(call.over) == 1 and _length(call.over[0], call.guard):
                 found = _result(*self.by_list(call.function, call.over[0], call.guard, call.operands), position)
-        return found or node.rebuilt(self.field(node.fields))
+        return found or super().node(node)
 
     def reduced(self, node: Reduce) -> Node | None:
         guard = node.body if node.fold is Fold.ANY and node.guard is None else node.guard
@@ -185,7 +179,7 @@ def unpadded(region: Region) -> Region:
         place = b.new_axis(region.count, "place")
         region = Region((*region.dims, place), b.at_place(place, [Part(ranks, i) for i in range(region.count)]))
     walked = [axis for node in nodes_under(region.children) if isinstance(node, Reduce | Foreign) for axis in node.over]
-    return region.changed(body=_Unpadding().field(region.body)) if any(map(mean_matches, walked)) else region
+    return region.changed(body=_Unpadding().rewritten(region.body)) if any(map(mean_matches, walked)) else region
 
 
 def pads_too_much(nodes: Sequence[Node], number: Callable[[Node], float]) -> bool:
