@@ -135,6 +135,7 @@ def hide_peers() -> None:
 def prepare(threads: int) -> None:
     torch.set_num_threads(threads)
     warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", "logicc runs slower")  # a card has refused a kernel
     if platform.libc_ver()[0] == "glibc":
         # Whether freed blocks go back to the system depends on a process's history, and changes a step's time
         # severalfold. Keeping them all favours the sides that allocate most.

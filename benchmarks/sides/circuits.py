@@ -3,11 +3,10 @@
 import functools
 import itertools
 import re
-import time
 
 import torch
 
-from benchmarks.harness import peer
+from benchmarks.harness import peer, seconds
 
 klay, pysdd, deeplog = peer("klay"), peer("pysdd.sdd"), peer("deeplog")
 VTREES = ("right", "balanced", "balanced minimised")
@@ -60,11 +59,10 @@ def best_klay(cnf, example, dropped=()):
     """The module that runs fastest over several vtrees."""
     count, runs = example[0].shape[1], []
     for shape in VTREES:
-        module = _shared_klay_module(tuple(map(tuple, cnf)), count, shape, tuple(dropped))
+        module = _shared_klay_module(tuple(map(tuple, cnf)), count, shape, tuple(dropped)).to(example[0].device)
         for _ in range(2):
-            start = time.perf_counter()
-            module(*[part.detach().requires_grad_() for part in example]).sum().backward()
-        runs.append((time.perf_counter() - start, module))
+            taken = seconds(lambda own=module: own(*[x.detach().requires_grad_() for x in example]).sum().backward())
+        runs.append((taken, module))
     return min(runs, key=lambda run: run[0])[1]
 
 

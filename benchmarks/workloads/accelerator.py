@@ -6,9 +6,10 @@ from torch.nn import functional as F
 
 import logicc as lc
 from benchmarks.harness import HAND, MODELS, Workload, parameters
-from benchmarks.sides import clauses, trees
+from benchmarks.sides import circuits, clauses, trees
 from benchmarks.sides.back_ends import PRODUCT
 from benchmarks.sides.interfaces import by_peers
+from benchmarks.workloads.queries import tag_order_by_hand
 from benchmarks.workloads.untuned import SIGMOID, TAGS, logits_of, tag_rules
 
 SOFTMAX = lc.Predicate(activation="softmax")
@@ -45,9 +46,12 @@ def many_clauses(options):
             lambda z=logits: clauses.by_hand(z, matrix), lambda peer, z=logits: clauses.by_peer(z, tables, peer),
         )  # fmt: skip
     for batch in (256, 65_536):
-        yield beside(
-            f"243 clauses, exact, batch {batch:,}", exact, {"logits": logits_of(batch, count)}, back_end="semantic"
-        )
+        logits = logits_of(batch, count)
+        workload = beside(f"243 clauses, exact, batch {batch:,}", exact, {"logits": logits}, back_end="semantic")
+        if circuits.klay:
+            module = circuits.best_klay(cnf, [F.logsigmoid(logits), F.logsigmoid(-logits)])
+            workload.sides["KLay"] = lambda z=logits, module=module: -module(F.logsigmoid(z), F.logsigmoid(-z)).sum()
+        yield workload
 
 
 def wide_hierarchy(options):
@@ -77,7 +81,10 @@ def tag_order(options):
 
     yield beside("tag order, 32 × 128 × 9", lc.logic_to_loss(tag_rules(), symbols), bindings, by_hand)
     exact = lc.logic_to_loss(tag_rules(), symbols, mode="semantic")
-    yield beside("tag order, exact", exact, bindings, back_end="semantic")
+    forward_algorithm, viterbi = tag_order_by_hand()
+    yield beside("tag order, exact", exact, bindings, lambda: forward_algorithm(**bindings), back_end="semantic")
+    sides = {"logicc": lambda: exact.decode(**bindings)["Tag"].sum(), HAND: lambda: viterbi(**bindings)}
+    yield Workload("tag order, decoding", sides, [], "semantic")
 
 
 def neighbouring_pixels(options):

@@ -64,7 +64,7 @@ def digit_addition(options):
     quantifier = lc.logic_to_loss("exists i in 0..9: Digit(a, i) & Digit(b, total - i)", digit)
 
     def loss(logic):
-        other = total[:, None] - torch.arange(10)
+        other = total[:, None] - torch.arange(10, device=total.device)
         fitting = net(b).softmax(-1).gather(1, other.clamp(0, 9)) * ((other >= 0) & (other < 10))
         return -logic.truth(trees.BOTH, [net(a).softmax(-1), fitting]).sum(1).log().sum()
 

@@ -69,7 +69,7 @@ def _varying_count(rows):
     logits, k = logits_of(rows, 20), torch.randint(5, (rows,))
 
     def by_hand():
-        chances = torch.ones(1, rows)
+        chances = logits.new_ones(1, rows)
         for p in logits.sigmoid().T:
             moved = chances * p
             chances = (pad(chances - moved, (0, 0, 0, 1)) + pad(moved, (0, 0, 1, 0)))[:5]
@@ -87,11 +87,13 @@ def frames(options):
 def _frames(rows):
     logits, age = logits_of(rows), torch.randint(10, 80, (rows,)).double()
     age[::50] = float("nan")
-    frame = peer("pandas").DataFrame({"age": age.numpy(), "kind": ["loan", "card", "lease", "card"] * (rows // 4)})
+    frame = peer("pandas").DataFrame(
+        {"age": age.cpu().numpy(), "kind": ["loan", "card", "lease", "card"] * (rows // 4)}
+    )
     rule = lc.logic_to_loss('age < 18 & kind == "card" -> ~A', {"A": SIGMOID})
 
     def applies():
-        return torch.tensor((frame["age"].to_numpy() < 18) & (frame["kind"] == "card").to_numpy())
+        return torch.tensor((frame["age"].to_numpy() < 18) & (frame["kind"] == "card").to_numpy(), device=age.device)
 
     def listed():
         broken = (applies() & (logits > 0)).nonzero()[:, 0]
@@ -113,8 +115,8 @@ def _ragged(rows):
     scores = [logits_of(length) for length in torch.randint(1, 100, (rows,)).tolist()]
 
     def by_hand():
-        owners = torch.repeat_interleave(torch.tensor([len(own) for own in scores]))
-        return (torch.zeros(rows).index_add(0, owners, torch.cat(scores).sigmoid()) - 10).relu().sum()
+        owners = torch.repeat_interleave(torch.tensor([len(own) for own in scores], device=scores[0].device))
+        return (scores[0].new_zeros(rows).index_add(0, owners, torch.cat(scores).sigmoid()) - 10).relu().sum()
 
     rule = lc.logic_to_loss("sum(Car(i) for i) <= 10", {"Car": SIGMOID})
     return timed(f"a list of {rows} detections", rule, {"Car": scores}, by_hand)
@@ -153,7 +155,8 @@ def _joins(nodes, count):
         """Over the paths of two steps, from edge lists that were sorted beforehand."""
         own = degrees[firsts[1]]
         paths = torch.repeat_interleave(own)
-        places = torch.arange(len(paths)) + ((degrees.cumsum(0) - degrees)[firsts[1]] - own.cumsum(0) + own)[paths]
+        places = torch.arange(len(paths), device=own.device)
+        places += ((degrees.cumsum(0) - degrees)[firsts[1]] - own.cumsum(0) + own)[paths]
         logs = logsigmoid(logits)
         return (logs.index_select(0, firsts[0][paths]) - logs.index_select(0, onward[places])).relu().sum()
 

@@ -11,9 +11,8 @@ from benchmarks.sides.interfaces import over, workload
 from benchmarks.workloads.untuned import TAGS, logits_of, padded_batches, tag_rules
 
 
-def exact_sequences(options):
-    batches = padded_batches(32 * options.scale)
-    exact = lc.logic_to_loss(tag_rules(), {"Tag": lc.Predicate(activation="softmax", classes=TAGS)}, mode="semantic")
+def tag_order_by_hand():
+    """The exact loss, and the sum of the best tags."""
     allowed = torch.ones(9, 9)
     for inside in range(2, 9, 2):
         allowed[:, inside] = (torch.arange(9) == inside) | (torch.arange(9) == inside - 1)
@@ -39,6 +38,13 @@ def exact_sequences(options):
             path.append(previous.gather(1, path[-1]))
         return torch.cat(path[::-1], 1).sum()
 
+    return forward_algorithm, viterbi
+
+
+def exact_sequences(options):
+    batches = padded_batches(32 * options.scale)
+    exact = lc.logic_to_loss(tag_rules(), {"Tag": lc.Predicate(activation="softmax", classes=TAGS)}, mode="semantic")
+    forward_algorithm, viterbi = tag_order_by_hand()
     trained = [batch["Tag"] for batch in batches]
     ours = {"logicc": over(batches, exact)}
     yield workload("padded sequences, exact", SEMANTIC, ours, trained, over(batches, forward_algorithm))
