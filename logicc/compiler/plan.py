@@ -86,19 +86,20 @@ class Plan:
         self.may_repeat = not any(isinstance(node, t.Call) for node in nodes)
         steps = _Steps(mode, given, regions > _MOST_KERNELS, plain_term)
         steps.operators = operators or {}
-        self.block = Block([steps.whole(node) for node in outputs], traced=mode.traced)
+        self.outputs = [steps.whole(node) for node in outputs]
+        self.block = Block(self.outputs, traced=mode.traced)
         self.immediate, self.validates = mode.reads_freely, mode.validates
         self.notes: dict[str, None] = {}  # for `explain`, as are the goals
         self.goals: list[Any] = []
 
-    def run(self, inputs: Sequence[Any], observer: Observer | None = None) -> list[Any]:
+    def run(self, inputs: Sequence[Any], observer: Observer | None = None, block: Block | None = None) -> list[Any]:
         checks = Checks(self.immediate, self.validates, self.may_repeat)
-        results = self.block.run([checks, *inputs], observer)
+        results = (block or self.block).run([checks, *inputs], observer)
         if checks.pending:
             try:
                 results[-1] = checks.finish(results[-1])
             except RunAgain:
-                return self.run(inputs, observer)
+                return self.run(inputs, observer, block)
         return results
 
 

@@ -52,12 +52,13 @@ class Cache:
         self.capacity = capacity
         self.values: dict[Any, Any] = {}
         self.attributes: dict[Any, str] = {}
+        self.reruns: dict[Any, Any] = {}  # by stamp, as `reruns.py` fills it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cache, (self.capacity,)
 
     def clear(self) -> None:
-        self.values, self.attributes = {}, {}
+        self.values, self.attributes, self.reruns = {}, {}, {}
 
     def get(self, owner: Any, key: Any, compiling: bool) -> Any:
         if compiling:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from logicc.compiler import planner
+from logicc.compiler import planner, reruns
 from logicc.compiler.definition import LOSS_OPTIONS
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
@@ -27,15 +27,13 @@ from logicc.logic.kinds import Binding
 from logicc.losses import objectives, violations
 from logicc.losses.base import Planned
 from logicc.losses.explanation import Explanation, explain
-from logicc.losses.logic_loss import LogicLoss, PostProcessing
+from logicc.losses.logic_loss import NAMES, LogicLoss, PostProcessing
 from logicc.losses.multiplier import Multiplier
-from logicc.losses.repeats import Repeats
 from logicc.losses.weights import check_weight
 from logicc.tnorms.families import not_below_zero
 from logicc.torch_internals import outside_the_graph
 
 _OPTIONS = frozenset(LOSS_OPTIONS)
-_MANY = 3  # members, from which it is quicker to recognise a call than to describe it
 _NO_BINDINGS: Mapping[str, Any] = {}
 
 
@@ -129,7 +127,6 @@ class CombinedLoss(Planned):
         ):
             raise LogicError("CombinedLoss takes a dict of one or more named losses, and a dict of weights.")
         self.names, self.normalize = tuple(losses), normalize
-        self._repeats = Repeats()
         self._check_names(weights or {}, "weights")
         self.losses, self.weights = _ByName(self.names), _ByName(self.names)
         for name, loss in losses.items():
@@ -139,12 +136,6 @@ class CombinedLoss(Planned):
             if isinstance(weight, nn.Module) and not isinstance(weight, Multiplier):
                 raise LogicError(f"The weight of {name} must be a number, an nn.Parameter or a Multiplier.")
             self.losses[name], self.weights[name] = loss, weight
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_repeats"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({**state, "_repeats": Repeats()})
 
     def _check_names(self, given: Any, what: str) -> None:
         for name in given:
@@ -166,15 +157,6 @@ class CombinedLoss(Planned):
         counted: Sequence[str] = (),
     ) -> Key:
         """If any members' cases are `counted`, each result is three numbers."""
-        described = partial(self._described, inputs, join, bindings, options, counted)
-        if inputs.traced or len(self.names) < _MANY or options and set(map(type, options.values())) != {str}:
-            return described()
-        members: Any = self._modules["losses"]._modules.values()  # type: ignore[union-attr]
-        return self._repeats.key(inputs, members, bindings, (join, *options.items(), *counted), described)
-
-    def _described(
-        self, inputs: Inputs, join: Any, bindings: Mapping[str, Any], options: dict[str, Any], counted: Sequence[str]
-    ) -> Key:
         if not options.keys() <= _OPTIONS or not isinstance(bindings, (dict, Mapping)):
             raise LogicError(
                 f"Pass the bindings by loss, as in {{{self.names[0]!r}: {{'X': x}}}}. "
@@ -206,14 +188,44 @@ class CombinedLoss(Planned):
             parts.append(loss._loss_part(inputs, objective, positional, given, **own))
         return inputs.key(*parts, join=join)
 
+    def _stamp(self, bindings: Mapping[str, Any], state: list[object]) -> tuple[Hashable, list[object]]:
+        """And the call's tensors and models."""
+        tensors: list[object] = []
+        models: list[Any] = []
+        for name, own in bindings.items():
+            state += (name, *own) if type(own) is dict else (name, None)
+            tensors += own.values() if type(own) is dict else (own,)
+            state.append(len(tensors))
+        for loss in self._modules["losses"]._modules.values():  # type: ignore[union-attr]
+            loss._add_state(state, tensors, models)  # type: ignore[union-attr,operator]
+        return reruns.stamp_of(state, tensors, models), tensors + models
+
     def _run(
-        self, join: Any, bindings: Mapping[str, Any], options: dict[str, Any], counted: Sequence[str] = ()
+        self,
+        join: Any,
+        bindings: Mapping[str, Any],
+        options: dict[str, Any],
+        counted: Sequence[str] = (),
+        shares: Sequence[float] = (),
     ) -> Tensor:
-        inputs = Inputs()
+        """Any `shares` are the plan's first input."""
+        stamp = None
+        if not is_compiling() and type(bindings) is dict and all(type(own) in NAMES for own in options.values()):
+            stamp, given = self._stamp(bindings, [join, tuple(counted), *options.items()])
+            if rerun := self._plans.reruns.get(stamp):
+                first = [_as_tensor(shares, rerun.dtype, rerun.device)] if shares else []
+                if (loss := rerun.loss(self._plans, given + first)) is not None:
+                    return loss
+        inputs = Inputs([None] if shares else [])
         if inputs.compiling and self._breaks_graphs():
-            return outside_the_graph(self._run, join, bindings, options, counted)
+            return outside_the_graph(self._run, join, bindings, options, counted, shares)
         key = self._key(inputs, join, bindings, options, counted)
-        return planner.connected(planner.run(self._plans, self, key, inputs), inputs)
+        if shares:
+            inputs.values[0] = _as_tensor(shares, inputs.dtype, inputs.device)
+        loss = planner.run(self._plans, self, key, inputs)
+        if stamp:
+            reruns.remember(self._plans, stamp, given + inputs.values[: bool(shares)], key, inputs)
+        return planner.connected(loss, inputs.values)
 
     def per_loss(self, bindings: Mapping[str, Binding], **options: str | PostProcessing) -> dict[str, Tensor]:
         """Each member's own unweighted loss, by name."""
@@ -230,11 +242,9 @@ class CombinedLoss(Planned):
             divisor = (sum(numbers) or 1) if self.normalize else 1
             if min(numbers) == max(numbers) == divisor:
                 return self._run(_summed, bindings, options)
-            inputs, members = Inputs([None]), self._modules["losses"]
-            key = self._key(inputs, _weighted, bindings, options)
-            shares = [by_name._numbers[name] / divisor for name in members._modules]  # type: ignore[union-attr]
-            inputs.values[0] = sent(torch.tensor(shares, dtype=inputs.dtype), inputs.device)
-            return planner.connected(planner.run(self._plans, self, key, inputs), inputs)
+            members: Any = self._modules["losses"]
+            shares = [by_name._numbers[name] / divisor for name in members._modules]
+            return self._run(_weighted, bindings, options, (), shares)
         weights = [by_name[name] for name in self.names]
         counted = [name for name, weight in zip(self.names, weights) if getattr(weight, "rate", None) is not None]
         results = self._run(_in_threes if counted else Meanings.stacked, bindings, options, counted)
@@ -256,6 +266,10 @@ class CombinedLoss(Planned):
         """Print the joint plan, and return that text. With bindings, it runs once and shows the sizes too."""
         inputs = Inputs()
         return explain(self, self._key(inputs, Meanings.stacked, bindings or {}, {}), inputs, bindings is not None)
+
+
+def _as_tensor(shares: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return sent(torch.tensor(shares, dtype=dtype), device)
 
 
 def _is_positional(name: Any, given: Any) -> bool:

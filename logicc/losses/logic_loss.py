@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from logicc.compiler import planner
+from logicc.compiler import planner, reruns
+from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.entries import Part
 from logicc.compiler.runtime.signature import Inputs
 from logicc.errors import LogicError, one_of
@@ -19,6 +22,7 @@ from logicc.losses.reports import Reporting
 from logicc.torch_internals import outside_the_graph
 
 PostProcessing = str | Callable[[Tensor], Tensor] | None
+NAMES = (str, type(None))  # the types of the options that a stamp can hold
 _QUANTIFY = ("forall", "exists", "none")
 _REDUCTIONS = (None, "none", "mean", "batchmean", "sum")
 
@@ -58,6 +62,17 @@ class LogicLoss(ExactQueries, Projecting, Reporting):
         request = (objective, quantify, reduction, inputs.add(post) if callable(post) else post)
         return self._part(inputs, request, positional, bindings)
 
+    def _add_state(self, state: list[object], tensors: list[object], models: list[Any]) -> None:
+        """Adds all that a call's plan depends on and that may change in this module, for a stamp."""
+        symbols: Any = self._modules["symbols"]
+        weights, post = self.weights.tensor, self.post_processing
+        models += symbols._modules.values()
+        if symbols.templates:
+            tensors += symbols.data().values()
+        if weights is not None:
+            tensors.append(weights)
+        state += weights is None, type(post) in NAMES and post, self._definition.sharded and is_distributed()
+
     def loss(
         self, /, *positional: Binding, quantify: str = "forall", reduction: str | None = None,
         post_processing: PostProcessing = None, **bindings: Binding,
@@ -77,12 +92,24 @@ class LogicLoss(ExactQueries, Projecting, Reporting):
             >>> rule(y=torch.tensor([-2.0, 0.5, 4.0]), reduction="none")
             tensor([2., 0., 3.])
         """
+        stamp = None
+        if not is_compiling() and type(quantify) in NAMES and type(reduction) in NAMES and post_processing is None:
+            state: list[object] = [quantify, reduction, *bindings]
+            tensors: list[object] = [*bindings.values(), *positional]
+            models: list[Any] = []
+            self._add_state(state, tensors, models)
+            stamp, given = reruns.stamp_of(state, tensors, models), tensors + models
+            if (rerun := self._plans.reruns.get(stamp)) and (loss := rerun.loss(self._plans, given)) is not None:
+                return loss
         inputs = Inputs()
         if inputs.compiling and self._breaks_graphs():
             options = {"quantify": quantify, "reduction": reduction, "post_processing": post_processing}
             return outside_the_graph(LogicLoss.loss, self, *positional, **options, **bindings)
         part = self._loss_part(inputs, objectives.loss, positional, bindings, quantify, reduction, post_processing)
-        return planner.connected(planner.run(self._plans, self, inputs.key(part), inputs), inputs)
+        loss = planner.run(self._plans, self, key := inputs.key(part), inputs)
+        if stamp:
+            reruns.remember(self._plans, stamp, given, key, inputs)
+        return planner.connected(loss, inputs.values)
 
     forward = loss
 

@@ -257,32 +257,3 @@ def test_a_million_shares_in_float64_add_up_to_one():
     shares = torch.full((2, 1_000_003), 1 / 1_000_003, dtype=torch.float64)
     shares[1, 0] += 1e-10
     assert lc.compile_logic("sum(y) == 1")(y=shares, return_boolean=True).tolist() == [True, False]
-
-
-def test_a_combined_loss_sees_each_change_between_calls():
-    torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(3, 2), nn.Sigmoid())
-    texts = {"a": "P(X, 0) -> P(X, 1)", "b": "P(X, 0) | P(X, 1)\n~P(X, 1)", "c": "y <= 0"}
-    members = {name: logic_to_loss(text, {"P": net} if name != "c" else {}) for name, text in texts.items()}
-    combined, x, other, y = CombinedLoss(members), torch.randn(4, 3), torch.randn(4, 3), torch.rand(4)
-
-    def agrees(a=x, b=x, y=y, **options):
-        bindings = {"a": {"X": a}, "b": {"X": b}, "c": {"y": y}}
-        wanted = sum(members[name](**own, **options) for name, own in bindings.items())
-        for _ in range(2):
-            found = combined(bindings, **options)
-            assert found.dtype == wanted.dtype and found.item() == pytest.approx(wanted.item(), rel=1e-5)
-
-    agrees()
-    agrees(a=other, b=other)
-    agrees(b=other)
-    agrees(b=other[:2], y=y.double())
-    agrees(reduction="mean")
-    members["a"].post_processing = "linear"
-    agrees()
-    for weight in (3, 5):
-        members["b"].weights["rule_2"] = weight
-        agrees()
-    members["b"].weights = logic_to_loss(texts["b"], {"P": net}).weights
-    net[1] = nn.Softmax(-1)
-    agrees()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from logicc.compiler.graph.formulas import PLAIN_ATOMS_AND_OR, Atom, Classes, Quantifier, kinds_in
+from logicc.compiler.graph.formulas import PLAIN_ATOMS_AND_OR, Atom, Classes, Comparison, Known, Quantifier, kinds_in
 from logicc.compiler.graph.nodes import Node, remembered, walk
 from logicc.compiler.normal import exclusion
 from logicc.compiler.normal.rewriting import (
@@ -55,7 +55,7 @@ class Alternatives:
             return plain
         if kind in ("forall", "exists") and not self.is_product(node):
             return plain
-        scored = _on_best_cases(plain, goal)
+        scored = plain if _is_crisp(plain.body) else _on_best_cases(plain, goal)
         if kind != "exists":
             return scored
         return self.added(exclusion.of_cases(self.merged(node), lambda part: self.rewritten(part, goal)), goal, scored)
@@ -105,6 +105,13 @@ def _unsigned(node: Node) -> Node:
 def _is_learned(node: Node) -> bool:
     """Whether a formula may be anything but true or false."""
     return any(isinstance(part, Atom) and part.reading != "crisp" for part in walk([node]))
+
+
+def _is_crisp(node: Node) -> bool:
+    """Whether a formula is sure to be true or false. Its best cases then say no more than all of them."""
+    if isinstance(node, Atom | Comparison):
+        return node.reading == "crisp" if isinstance(node, Atom) else node.graded is False
+    return isinstance(node, Known) or kind_of(node) in ("not", "and", "or") and all(map(_is_crisp, parts(node)))
 
 
 def _joined(outer: Quantifier, inner: Quantifier) -> Quantifier:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -65,6 +65,21 @@ def _unit(tensor: Tensor, rank: int, is_trained: bool) -> int | None:
     return max(dims, key=lambda dim: (tensor.shape[dim] > 1, dim), default=None)
 
 
+def add_layouts(key: list[Any], values: Iterable[Any], takes_numbers: bool) -> bool:
+    """Adds all that `is_ordinary` and a launch depend on. False if there is a value that no kernel takes."""
+    try:
+        for x in values:
+            if type(x) in ORDINARY:
+                key += x.shape, x.stride(), x.dtype, x.requires_grad, x.device, x.is_neg(), not x.data_ptr()
+            elif takes_numbers and not isinstance(x, Tensor):
+                key.append(x)
+            else:
+                return False
+    except RuntimeError:  # it has no strides or no memory of its own
+        return False
+    return True
+
+
 class Runner:
     """Called with the `Checks`, and then with the values of `inputs`: first the tensors that are loaded from."""
 
@@ -99,46 +114,40 @@ class Runner:
             return unpadded(self.region)
 
     def __call__(self, checks: Checks, *values: Any) -> Tensor:
-        found = self.launched(values, checks)
-        if found is None:
+        return self.run(self.launches_of(*values) if self.target and limits.kernels else None, checks, *values)
+
+    def run(self, launches: Launches | None, checks: Checks, *values: Any) -> Tensor:
+        """`launches` are those of these values, or of others with the same layouts."""
+        tensors = values[: self.loaded]
+        outcome = launches.forward.run(tensors, None, checks.last_flag) if launches and limits.kernels else None
+        if launches is None or outcome is None:  # if a check has failed, torch finds the case and words the error
             own = [plain(value) for value in values] if self.target and is_eager() else values
             return self(checks, *own) if any(map(operator.is_not, own, values)) else self.through_torch(checks, values)
-        launches, outcome = found
+        self.ran = "kernel"
+        if outcome.has_failed is not None:
+            checks.flag(outcome.has_failed, partial(self.through_torch, values=values))
         if not launches.trained:
             return outcome.result
-        return joined((launches, outcome, self.again, values[self.loaded :]), *values[: self.loaded])
+        return joined((launches, outcome, self.again, values[self.loaded :]), *tensors)
 
     def again(self, values: Sequence[Any]) -> Tensor:
         return self.through_torch(Checks(False), values)
 
-    def launched(self, values: Sequence[Any], checks: Checks | None = None) -> tuple[Launches, Outcome] | None:
-        """None if no kernel takes these values, or if a check fails: torch then finds the case, and words the error."""
-        target = self.target
-        if not (target and limits.kernels and is_eager()):
+    def launches_of(self, *values: Any) -> Launches | None:
+        """None if no kernel takes these values."""
+        if not (self.target and is_eager()):
             return None
-        key: list[Any] = [torch.is_grad_enabled(), target.setting()]
-        try:
-            for x in values:  # all that `is_ordinary` reads is here, so it is asked only once for each key
-                if type(x) in ORDINARY:
-                    key += x.shape, x.stride(), x.dtype, x.requires_grad, x.device, x.is_neg(), not x.data_ptr()
-                elif isinstance(x, Tensor):
-                    return None
-                else:
-                    key.append(x)
-        except RuntimeError:  # it has no strides or no memory of its own
+        key: list[Any] = [torch.is_grad_enabled(), self.target.setting()]
+        if not add_layouts(key, values, True):
             return None
         launches = self.launches.get(known := tuple(key))
-        if launches is None and known not in self.launches:
-            launches = self.prepared(known, values)
-        flag = checks.last_flag if checks else None
-        if launches is None or (outcome := launches.forward.run(values[: self.loaded], None, flag)) is None:
-            return None
-        if outcome.has_failed is not None and checks is not None:
-            checks.flag(outcome.has_failed, lambda again: self.through_torch(again, values))
-        elif outcome.has_failed:
-            return None
-        self.ran = "kernel"
-        return launches, outcome
+        return launches if launches or known in self.launches else self.prepared(known, values)
+
+    def launched(self, values: Sequence[Any]) -> tuple[Launches, Outcome] | None:
+        """For a caller that needs no autograd. None if no kernel takes these values, or if a check fails."""
+        launches = self.launches_of(*values) if limits.kernels else None
+        outcome = launches and launches.forward.run(values[: self.loaded])
+        return (launches, outcome) if launches and outcome and not outcome.has_failed else None
 
     def known(self, values: Sequence[Any]) -> dict[Node, Any]:
         return {**self.context, **dict(zip(self.inputs, values))}

@@ -1,0 +1,104 @@
+"""A call that is like an earlier one takes a shorter way, and must still see whatever has changed."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import logicc as lc
+
+SIGMOID = lc.Predicate(activation="sigmoid")
+
+
+def agrees_with_a_new_loss(rule, **bindings):
+    """A copy has no plans. The third call is the first that works nothing out."""
+    trained = [tensor for tensor in (*bindings.values(), *rule.parameters()) if getattr(tensor, "requires_grad", False)]
+    wanted = copy.deepcopy(rule, {id(tensor): tensor for tensor in trained})(**bindings)
+    for _ in range(3):
+        found = rule(**bindings)
+        assert_close(found, wanted)
+        assert found.requires_grad == wanted.requires_grad
+    if wanted.requires_grad:
+        assert_close(*[torch.autograd.grad(loss.sum(), trained, materialize_grads=True) for loss in (found, wanted)])
+
+
+def test_other_layouts_and_options():
+    rule = lc.logic_to_loss("forall t: A(t) -> B(t + 1)", {"A": SIGMOID, "B": SIGMOID})
+    a, b = torch.randn(5, 5, requires_grad=True), torch.randn(5, 5, requires_grad=True)
+    for first, second in (
+        (a, a),
+        (a, b),
+        (a.T, b),
+        (a.detach(), b),
+        (a.double(), b),
+        (a[:3], b[:3]),
+        (a, b._neg_view()),
+    ):
+        agrees_with_a_new_loss(rule, A=first, B=second)
+    agrees_with_a_new_loss(rule, B=a, A=b)
+    agrees_with_a_new_loss(rule, A=a, B=b, reduction="none")
+    with torch.no_grad():
+        agrees_with_a_new_loss(rule, A=a, B=b)
+    rule.post_processing = "linear"
+    agrees_with_a_new_loss(rule, A=a, B=b)
+
+
+def test_other_settings(limits):
+    exists = lc.PMean(2)
+    rule, a = lc.logic_to_loss("forall i: exists j: A(i, j)", {"A": SIGMOID}, exists=exists), torch.randn(2, 4, 4)
+    for exists.p, limits.kernels in ((2, True), (6, True), (6, False)):
+        agrees_with_a_new_loss(rule, A=a)
+    limits.cases = 10
+    with pytest.raises(lc.LogicError, match="past the limit"):
+        rule(A=a)
+
+
+def test_other_models_tables_and_weights():
+    net, x = nn.Sequential(nn.Linear(3, 2), nn.Sigmoid()), torch.randn(4, 3)
+    rule = lc.logic_to_loss("a: P(x, 0) | Q\nb: ~P(x, 1)", {"P": net, "Q": torch.tensor(0.3)})
+    agrees_with_a_new_loss(rule, x=x)
+    for rule.weights["b"] in (2, 3):
+        agrees_with_a_new_loss(rule, x=x)
+    net[1] = nn.Softmax(-1)
+    agrees_with_a_new_loss(rule, x=x)
+    agrees_with_a_new_loss(rule.double(), x=x.double())
+
+
+def test_a_bad_value_is_still_refused():
+    rule = lc.logic_to_loss("P | Q")
+    agrees_with_a_new_loss(rule, P=torch.rand(3), Q=torch.rand(3))
+    with pytest.raises(lc.LogicError, match="Q"):
+        rule(P=torch.rand(3), Q=torch.rand(3) + 2)
+
+
+def test_a_combined_loss_sees_each_change_between_calls():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 2), nn.Sigmoid())
+    texts = {"a": "P(X, 0) -> P(X, 1)", "b": "P(X, 0) | P(X, 1)\n~P(X, 1)", "c": "y <= 0"}
+    members = {name: lc.logic_to_loss(text, {"P": net} if name != "c" else {}) for name, text in texts.items()}
+    combined, x, other, y = lc.CombinedLoss(members, {"c": 2}), torch.randn(4, 3), torch.randn(4, 3), torch.rand(4)
+
+    def agrees(a=x, b=x, y=y, **options):
+        bindings = {"a": {"X": a}, "b": {"X": b}, "c": {"y": y}}
+        wanted = sum(combined.weights[name] * members[name](**own, **options) for name, own in bindings.items())
+        for _ in range(3):
+            found = combined(bindings, **options)
+            assert found.dtype == wanted.dtype and found.item() == pytest.approx(wanted.item(), rel=1e-5)
+
+    agrees()
+    agrees(a=other, b=other)
+    agrees(b=other)
+    agrees(b=other[:2], y=y.double())
+    agrees(reduction="mean")
+    members["a"].post_processing = "linear"
+    agrees()
+    for weight in (3, 5):
+        members["b"].weights["rule_2"] = weight
+        agrees()
+    members["b"].weights = lc.logic_to_loss(texts["b"], {"P": net}).weights
+    combined.weights["c"] = 4
+    agrees()
+    net[1] = nn.Softmax(-1)
+    agrees()
