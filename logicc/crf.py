@@ -133,11 +133,9 @@ class CRF(nn.Module):
         """
         one_of("reduction", reduction, ("mean", "batchmean", "sum", "none"))
         _check_shapes(logits, labels, "labels")
-        words = labels != IGNORED
-        losses = self.rules.nll({"Tag": labels}, Tag=logits, Words=words, **bindings)
-        if reduction in ("mean", "batchmean"):
-            return losses.sum() / (words.sum().clamp(min=1) if reduction == "mean" else max(losses.numel(), 1))
-        return losses.sum() if reduction == "sum" else losses
+        own = None if reduction == "none" else "mean" if reduction == "mean" else "sum"
+        loss = self.rules._nll({"Tag": labels}, own, (), dict(Tag=logits, Words=labels != IGNORED, **bindings))
+        return loss / max(labels.shape[:-1].numel(), 1) if reduction == "batchmean" else loss
 
     def decode(
         self, logits: Tensor, mask: Tensor | None = None, k: int | None = None, **bindings: Binding

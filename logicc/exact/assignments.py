@@ -91,7 +91,7 @@ def _best_at_once(problem: Problem) -> Assignments | None:
     if outcome is None or not outcome.is_sound():
         return None
     for (name, family), place in zip(predicates, found[1]):
-        own = outcome.outputs[place]
+        own = outcome.output(place)
         if not family.is_categorical:
             own = family.as_given(own if problem.places[family.number] else own.bool())
         values[name] = own
@@ -148,7 +148,7 @@ def _marked(
             totals, optimal = totals.to(problem.zero), optimal.to(problem.zero.device)
         elif circuit and (found := by_kernel(Run(circuit, blocks, steps, problem.count, problem.zero), BEST)):
             totals, logs = found.results[:, None], [blocks[place].tensor for place in found.outputs]
-            marks = [[mark.view(own.shape) for mark, own in zip(found.outputs.values(), logs)]]
+            marks = [[mark.reshape(own.shape) for mark, own in zip(map(found.output, found.outputs), logs)]]
         else:
             return None
         return totals, [slopes(logs or problem.zero, own, weights, False) for own in marks], optimal

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,22 @@ from torch import Tensor
 
 from logicc.exact.masks import Places
 from logicc.exact.variables import CODES, IGNORED, certain, cleaned, log_weights
+
+
+class LetterTable(NamedTuple):
+    """How the letters of a chain's steps follow from the lengths of its masks."""
+
+    unmasked: Tensor  # each step's letter but for the masks
+    steps: Tensor  # their numbers
+    masks: list[tuple[int, Tensor, int]]  # for each: its family, its cuts, and what passing one adds to a letter
+    packed: Tensor  # for the kernel: the first step's number; the first mask's stride, count and cuts; and `unmasked`
+
+    def letters(self, lengths: Sequence[Tensor]) -> Tensor:
+        """By row and step."""
+        codes = self.unmasked
+        for length, (_, cuts, stride) in zip(lengths, self.masks):
+            codes = codes.add(torch.bucketize(length.unsqueeze(-1) - self.steps, cuts), alpha=stride)
+        return codes
 
 
 class Leaves(NamedTuple):
@@ -27,6 +44,7 @@ class Leaves(NamedTuple):
     lead: int = 0  # the steps of the chain that come before the first position
     places: Places | None = None  # the one mask among whose positions the steps count
     hides_nan: bool = False  # NaN counts as 0, since a guard may leave it out
+    table: LetterTable | None = None  # for "letters", whose tensor has the length of one mask in each row
     targets: Tensor | None = None  # a value or `IGNORED` for each row, position and variable
 
     @property
@@ -35,6 +53,9 @@ class Leaves(NamedTuple):
 
     def spread(self, steps: int) -> Leaves:
         """With an axis for each of those, and one position for each step. No rule reads the steps that are added."""
+        if self.table is not None:
+            codes = self.table.letters([self.tensor])[..., None]
+            return Leaves(CODES, codes, 1, self.values, self.has_rows, steps)
         along = () if self.positions is None else (self.positions,)
         rows = self.tensor.shape[0] if self.has_rows else 1
         tensor = self.tensor.reshape(rows, *along, self.variables, *[self.values] * self.has_values)

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from logicc.compiler.tracing import Cache
 from logicc.exact import structure
+from logicc.exact.blocks import LetterTable
 from logicc.exact.compilation import weight_of
 from logicc.exact.diagram import Budget, Diagram, OverBudget
 from logicc.exact.ground import Ground, Rewriting, Values, propagated
@@ -42,12 +42,17 @@ class Letters:
     cuts: dict[int, list[int]]  # by family: BEGUN, REMAINS, or that of a mask's length
     tensors: Cache = field(default_factory=lambda: Cache(512))
 
-    def _build(self, key: tuple[int, torch.device]) -> tuple[Tensor, Tensor, list[tuple[int, Tensor, int]]]:
-        """For a length: each step's letter but for the masks, the steps' numbers, and each mask's cuts and stride."""
+    def _build(self, key: tuple[int, torch.device]) -> LetterTable:
+        """For a length."""
         length, device = key
-        cuts = [(f, torch.tensor(own, device=device), self.stride(f)) for f, own in self.cuts.items() if f >= 0]
-        letters = torch.tensor(self.without_masks(length), device=device)
-        return letters[None], torch.arange(-self.lead, length, device=device), cuts
+        masks = [(family, cuts, self.stride(family)) for family, cuts in self.cuts.items() if family >= 0]
+        (_, cuts, stride), unmasked = masks[0] if masks else (0, [], 0), self.without_masks(length)
+        return LetterTable(
+            torch.tensor([unmasked], device=device),
+            torch.arange(-self.lead, length, device=device),
+            [(family, torch.tensor(own, device=device), size) for family, own, size in masks],
+            torch.tensor([-self.lead, stride, len(cuts), *cuts, *unmasked], device=device),
+        )
 
     @property
     def count(self) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from logicc.exact import layers
 from logicc.exact.blocks import Leaves
 from logicc.exact.circuit import Circuit
 from logicc.exact.kernel import launch
-from logicc.exact.kernel.arguments import READINGS, Answer
+from logicc.exact.kernel.arguments import READINGS, Answer, Block
 from logicc.exact.kernel.numbers import Greatest, Totals
 from logicc.exact.kernel.wiring import wired
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
@@ -28,6 +28,7 @@ from logicc.exact.variables import CODES, IGNORED, certain
 from logicc.torch_internals import direct_apply, is_eager
 
 _READINGS = {reading: number for number, reading in enumerate(READINGS)}
+_GRADIENT = Block._fields.index("gradient")
 _LONGEST = 2**24  # mask, whose positions the kernel holds as floats; and circuit, whose rows it lists in 32 bits
 
 
@@ -39,75 +40,124 @@ class Run(NamedTuple):
     steps: int
     rows: int
     zero: Tensor
-    answer: Answer = Answer.WEIGHT  # a loss is summed over the rows
+    answer: Answer = Answer.WEIGHT
 
 
 class Outcome(NamedTuple):
-    """What the kernel gives: each row's result, and by block, each row's gradient or the best values."""
+    """What the kernel gives. `outputs` has, by block, each row's gradient or best values.
 
-    results: Tensor
-    outputs: dict[int, Tensor]
+    The blocks that have no rows of their own are columns of one tensor, which is then weighted in one step.
+    """
+
+    results: Tensor  # by row, or summed as the run's answer asks
+    divisor: Tensor | None  # of a mean
+    outputs: dict[int, Tensor | slice]
+    columns: Tensor | None
     has_nan: bool | None  # None where the host would have to wait to know
+
+    def output(self, place: int) -> Tensor:
+        found = self.outputs[place]
+        return found if isinstance(found, Tensor) else self.columns[:, found]  # type: ignore[index]
 
     def is_sound(self) -> bool:
         """The kernel shows bad input as NaN. A CUDA graph cannot ask, and keeps that."""
-        if self.has_nan is None:
-            return execution.is_capturing(self.results) or not math.isnan(self.results.sum().item())
-        return not self.has_nan
+        if self.has_nan is not None:
+            return not self.has_nan
+        total = self.results.sum() if self.results.dim() else self.results
+        return execution.is_capturing(total) or not math.isnan(total.item())
+
+
+class _Listing:
+    """The blocks as the kernel is told of them, and the tensors that it fills."""
+
+    def __init__(self, run: Run, chosen: Sequence[int]) -> None:
+        self.run, self.chosen, self.is_training = run, chosen, torch.is_grad_enabled() and not chosen
+        self.numbers: list[int] = []
+        self.are_shared: list[bool] = []
+        self.outputs: dict[int, Tensor | slice] = {}
+        self.alive: list[Tensor | None] = []
+        self.mask: Tensor | None = None
+        self.has_targets, self.columns = False, 0
+
+    def add(self, place: int, block: Leaves) -> bool:
+        """False if the kernel cannot read it."""
+        reading, given, variables, values, has_rows, positions, lead, places, hides_nan, table, aims = block
+        circuit, _, _, rows, zero, _ = self.run
+        dtype, device = torch.long if reading == CODES or table else zero.dtype, zero.device
+        tensor = (given if given.dtype is dtype else given.to(dtype)).contiguous()
+        positions = 1 if positions is None else positions
+        span = 1 if table else positions * variables * (values if reading == "log" or reading == "softmax" else 1)
+        if not is_ordinary(tensor, device) or tensor.numel() != (span * rows if has_rows else span):
+            return False
+        if aims is not None:
+            aims, self.has_targets = aims.contiguous(), True
+            if not is_ordinary(aims, device) or aims.numel() != rows * positions * variables:
+                return False
+        if places is not None:
+            self.mask = places.masks[0].contiguous()
+        gradient = choices = 0
+        if place in self.chosen:
+            shape = [*tensor.shape][: -1 if reading == "softmax" else None]
+            self.outputs[place] = found = tensor.new_empty(shape, dtype=torch.long)
+            choices = found.data_ptr()
+        elif self.is_training and given.requires_grad and has_rows:
+            self.outputs[place] = found = torch.empty_like(tensor)
+            gradient = found.data_ptr()
+        elif self.is_training and given.requires_grad:
+            self.outputs[place], self.columns = slice(self.columns, self.columns + span), self.columns + span
+        is_shared = place < circuit.fixed_blocks and not (has_rows or choices or aims is not None)
+        self.are_shared.append(is_shared)
+        self.alive += tensor, aims
+        self.numbers += (
+            _READINGS[reading], circuit.firsts[place], variables, values, is_shared, tensor.data_ptr(), has_rows,
+            positions, lead, places is not None, hides_nan, table.packed.data_ptr() if table else 0,
+            0 if aims is None else aims.data_ptr(), gradient, span, choices,
+        )  # fmt: skip
+        return True
+
+    def with_columns(self) -> Tensor | None:
+        """Once all blocks are added."""
+        if not self.columns:
+            return None
+        columns = self.run.zero.new_empty(self.run.rows, self.columns)
+        start, size = columns.data_ptr(), columns.element_size()
+        for place, own in self.outputs.items():
+            if isinstance(own, slice):
+                at = place * len(Block._fields) + _GRADIENT
+                self.numbers[at : at + 2] = start + own.start * size, self.columns
+        return columns
 
 
 def by_kernel(run: Run, semiring: Total, chosen: Sequence[int] = ()) -> Outcome | None:
-    """The outputs are the values of the `chosen` blocks' variables; or with none, those of the trained blocks."""
+    """The outputs are the values of the `chosen` blocks' variables; or with none, the trained blocks' gradients."""
     circuit, blocks, steps, rows, zero, answer = run
     if torch.compiler.is_compiling() or not (limits.kernels and is_eager() and (semiring is TOTAL or semiring is BEST)):
         return None
-    device, dtype = zero.device, zero.dtype
+    device, dtype, listing = zero.device, zero.dtype, _Listing(run, chosen)
     if not (rows and (target := targets.target_for(device)) and is_ordinary(zero, device)) or circuit.size >= _LONGEST:
         return None
-    is_training = torch.is_grad_enabled() and not chosen
-    alive, outputs, listed, are_shared, mask, has_targets = [], {}, list[int](), [], None, False
-    for place, block in enumerate(blocks):
-        reading, given, variables, values, has_rows, positions, lead, places, hides_nan, aims = block
-        wanted = torch.long if reading == CODES else dtype
-        tensor = (given if given.dtype is wanted else given.to(wanted)).contiguous()
-        positions = 1 if positions is None else positions
-        span = positions * variables * (values if reading == "log" or reading == "softmax" else 1)
-        if not is_ordinary(tensor, device) or tensor.numel() != (span * rows if has_rows else span):
-            return None
-        if aims is not None:
-            aims, has_targets = aims.contiguous(), True
-            if not is_ordinary(aims, device) or aims.numel() != rows * positions * variables:
-                return None
-        if places is not None:
-            mask = places.masks[0]
-        gradient = choices = 0
-        if place in chosen:
-            outputs[place] = tensor.new_empty([*tensor.shape][: -1 if reading == "softmax" else None], dtype=torch.long)
-            choices = outputs[place].data_ptr()
-        elif is_training and given.requires_grad:
-            outputs[place] = torch.empty_like(tensor) if has_rows else tensor.new_empty(rows, span)
-            gradient = outputs[place].data_ptr()
-        is_shared = place < circuit.fixed_blocks and not (has_rows or choices or aims is not None)
-        are_shared.append(is_shared)
-        alive.append((tensor, aims))
-        listed += (
-            _READINGS[reading], circuit.firsts[place], variables, values, is_shared, tensor.data_ptr(), has_rows,
-            positions, lead, places is not None, hides_nan, 0 if aims is None else aims.data_ptr(), gradient, choices,
-        )  # fmt: skip
-    masked = 0, 0, 0
+    if not all(map(listing.add, range(len(blocks)), blocks)):
+        return None
+    mask, masked, columns = listing.mask, (0, 0, 0), listing.with_columns()
     if mask is not None:
-        mask = mask.contiguous()
         if not is_ordinary(mask, device) or (length := mask.shape[-1]) > _LONGEST:
             return None
         masked = mask.data_ptr(), length * (mask.numel() > length), length
-    results = zero.new_empty(rows)
-    call = rows, steps, results.data_ptr(), bool(outputs), has_targets, answer, *masked
-    wiring = circuit.forms.get(circuit, (wired, tuple(are_shared), device), False)
-    numbers = Totals if semiring is TOTAL else Greatest
-    if isinstance(target, Cuda):
-        return Outcome(results, outputs, None) if launch.on_card(target, numbers, dtype, call, wiring, listed) else None
-    has_nan = launch.on_cpu(numbers, dtype)(call, wiring, listed, (alive, outputs, mask, results))
-    return Outcome(results, outputs, has_nan)
+    results = zero.new_empty(2, rows) if listing.has_targets else zero.new_empty(rows)
+    call = rows, steps, results.data_ptr(), bool(listing.outputs), listing.has_targets, answer, *masked
+    wiring = circuit.forms.get(circuit, (wired, tuple(listing.are_shared), device), False)
+    numbers, has_nan, divisor = Totals if semiring is TOTAL else Greatest, None, None
+    if not isinstance(target, Cuda):
+        has_nan = launch.on_cpu(numbers, dtype)(call, wiring, listing.numbers, (listing, columns, results))
+    elif not launch.on_card(target, numbers, dtype, call, wiring, listing.numbers):
+        return None
+    if answer is Answer.MEAN:
+        total, count = results.sum(1).unbind()
+        results = total / (divisor := count.clamp(min=1))
+    else:
+        results = results[0].detach() if listing.has_targets else results
+        results = results.sum() if answer is Answer.LOSS else results
+    return Outcome(results, divisor, listing.outputs, columns, has_nan)
 
 
 def evaluated(run: Run, semiring: Total) -> Tensor:
@@ -117,10 +167,16 @@ def evaluated(run: Run, semiring: Total) -> Tensor:
 
 
 def in_graph(outcome: Outcome, run: Run, semiring: Total) -> Tensor:
-    results = outcome.results.sum() if run.answer is Answer.LOSS else outcome.results
     if not outcome.outputs:
-        return results
-    return _joined((results, outcome.outputs, run, semiring), *[run.blocks[place].tensor for place in outcome.outputs])
+        return outcome.results
+    return _joined((outcome, run, semiring), *[run.blocks[place].tensor for place in outcome.outputs])
+
+
+def reduced(losses: Tensor, targets: Iterable[Tensor], answer: Answer) -> Tensor:
+    """The rows' likelihoods as the answer asks."""
+    if answer is Answer.MEAN:
+        return losses.sum() / torch.stack([(own != IGNORED).sum() for own in targets]).sum().clamp(min=1)
+    return losses.sum() if answer is Answer.LOSS else losses
 
 
 def likelihood(
@@ -149,28 +205,23 @@ def _in_torch(run: Run, semiring: Total) -> Tensor:
 
     aims = {place: own.spread_targets(run.steps) for place, own in enumerate(run.blocks) if own.targets is not None}
     if aims:
-        return likelihood(logs, aims, total)
+        return reduced(likelihood(logs, aims, total), aims.values(), run.answer)
     result = total({}) if run.answer is Answer.WEIGHT else capped(total({}), 0)
     return (0 - floored(result)).sum() if run.answer is Answer.LOSS else result
-
-
-def _summed(by_row: Tensor, weights: Tensor, shape: torch.Size) -> Tensor:
-    total = without_autocast(torch.mv, by_row.t(), weights)
-    return total if len(shape) == 1 else total.view(shape)
 
 
 class _Gradient(torch.autograd.Function):
     """Joins a kernel's results to the graph. Their gradients are known by then, and are only weighted by row."""
 
     @staticmethod
-    def forward(context: Any, call: tuple[Tensor, dict[int, Tensor], Run, Total], *tensors: Tensor) -> Tensor:
-        results, context.gradients, context.run, context.semiring = call
+    def forward(context: Any, call: tuple[Outcome, Run, Total], *tensors: Tensor) -> Tensor:
+        (results, *context.found, _), context.run, context.semiring = call
         context.save_for_backward(*tensors)
         return results
 
     @staticmethod
     def backward(context: Any, arriving: Tensor) -> tuple[Tensor | None, ...]:
-        run, gradients, arriving = context.run, context.gradients, plain(arriving)
+        run, (divisor, gradients, columns), arriving = context.run, context.found, plain(arriving)
         if torch.is_grad_enabled():
 
             def again(tensors: Sequence[Tensor]) -> Tensor:
@@ -180,13 +231,12 @@ class _Gradient(torch.autograd.Function):
 
             return None, *through_torch(again, context.saved_tensors, (), range(len(gradients)), arriving)
         results: list[Tensor | None] = [None]
-        is_by_row = run.answer is not Answer.LOSS
+        arriving, is_by_row = arriving if divisor is None else arriving / divisor, arriving.dim() > 0
+        if columns is not None:
+            columns = without_autocast(torch.mv, columns.t(), arriving.expand(run.rows))
         for place, gradient in gradients.items():
-            block = run.blocks[place]
-            if not block.has_rows:
-                results.append(
-                    _summed(gradient, arriving if is_by_row else arriving.expand(run.rows), block.tensor.shape)
-                )
+            if isinstance(gradient, slice):
+                results.append(columns[gradient].view_as(run.blocks[place].tensor))
             else:
                 results.append(gradient * (arriving.view(-1, *[1] * (gradient.dim() - 1)) if is_by_row else arriving))
         return tuple(results)

@@ -29,6 +29,7 @@ from logicc.exact import class_terms, counting, queries, variables
 from logicc.exact.expansion import Expansion
 from logicc.exact.independence import Independent, least_cases
 from logicc.exact.joint import JointFormula, Purpose
+from logicc.exact.kernel.arguments import Answer
 from logicc.exact.masks import MaskedTables, graded_parts
 from logicc.exact.model_calls import refuse_overlapping_calls
 from logicc.exact.problem import Problem, where_kept
@@ -160,15 +161,14 @@ def problem_of(joint: Joint, meanings: Meanings) -> Node:
     )
 
 
-def nll(goal: Goal, meanings: Meanings, names: tuple[str, ...] | None, slots: tuple[int, ...]) -> Node:
+def nll(goal: Goal, meanings: Meanings, names: tuple[str, ...] | None, slots: tuple[int, ...], answer: int) -> Node:
     """Under a tracer it is a region, so that it can be one operator of a compiled graph, for any length."""
     joint = Joint(goal, meanings, goal.rules, False, Purpose.QUERY)
-    losses = t.whole(queries.nll, problem_of(joint, meanings), names, *map(t.Input, slots))
+    losses = t.whole(queries.nll, problem_of(joint, meanings), names, Answer(answer), *map(t.Input, slots))
     if not meanings.is_traced:
         return losses
-    return meanings.real_region(
-        joint.axes, b.load(t.Table(losses, len(joint.axes), joint.rows, None, None), joint.axes)
-    )
+    axes, rows = (joint.axes, joint.rows) if answer == Answer.WEIGHT else ((), None)
+    return meanings.real_region(axes, b.load(t.Table(losses, len(axes), rows, None, None), axes))
 
 
 # These answer for the rows that a guard leaves out too.

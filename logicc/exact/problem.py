@@ -21,7 +21,7 @@ from logicc.exact.forms import Compiled, Form, Layout
 from logicc.exact.kernel.arguments import Answer
 from logicc.exact.masks import Places
 from logicc.exact.semirings import BEST, TOTAL, Ranked, Total
-from logicc.exact.variables import CODES, LENGTH, LEVELS, SCORE, Family, cleaned, log_weights
+from logicc.exact.variables import CODES, LENGTH, LETTERS, LEVELS, SCORE, Family, cleaned, log_weights
 
 Weights = Mapping[int, Tensor]  # by family: log weights that take the place of its own
 
@@ -95,11 +95,12 @@ class Problem:
         device, length = self.zero.device, self.compiled.length
         is_kept = not torch.compiler.is_compiling() and type(self.zero) is Tensor
         key = (length, device)
-        codes, steps, cuts = letters.tensors.get(letters, key, False) if is_kept else letters._build(key)
-        for number, own, stride in cuts:
-            passed = torch.bucketize(self.given[number].unsqueeze(-1) - steps, own)
-            codes = codes.add(passed, alpha=stride)
-        return Leaves(CODES, codes, 1, feed.values, codes.shape[0] != 1, length + letters.lead)
+        table = letters.tensors.get(letters, key, False) if is_kept else letters._build(key)
+        lengths, steps = [self.given[number] for number, _, _ in table.masks], length + letters.lead
+        if len(lengths) == 1:
+            return Leaves(LETTERS, lengths[0], 1, feed.values, lengths[0].dim() > 0, steps, 0, None, False, table)
+        codes = table.letters(lengths)
+        return Leaves(CODES, codes, 1, feed.values, codes.shape[0] != 1, steps)
 
     def is_read_whole(self, feed: Feed) -> bool:
         """Whether a family's tensor is that of its block of leaves, as it was given. The kernel takes one mask."""

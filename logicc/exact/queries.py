@@ -13,8 +13,9 @@ from logicc.compiler.runtime.execution import plain
 from logicc.errors import LogicError, suggestion
 from logicc.exact import class_terms
 from logicc.exact.blocks import Leaves
-from logicc.exact.evaluation import Run, by_kernel, in_graph, likelihood
+from logicc.exact.evaluation import Run, by_kernel, in_graph, likelihood, reduced
 from logicc.exact.forms import Compiled
+from logicc.exact.kernel.arguments import Answer
 from logicc.exact.masks import Places
 from logicc.exact.problem import Problem
 from logicc.exact.semirings import TOTAL
@@ -35,7 +36,7 @@ def marginals(problem: Problem) -> dict[str, Tensor]:
     return found
 
 
-def nll(problem: Problem, names: Sequence[str] | None, *targets: Tensor) -> Tensor:
+def nll(problem: Problem, names: Sequence[str] | None, answer: Answer, *targets: Tensor) -> Tensor:
     """With no `names`, the target is that of the only predicate."""
     known, aims = dict(problem.predicates()), {}
     if names is None and len(known) != 1:
@@ -44,16 +45,16 @@ def nll(problem: Problem, names: Sequence[str] | None, *targets: Tensor) -> Tens
         if name not in known:
             raise LogicError(f"The target names {name!r}, which the rules do not predict. {suggestion(name, known)}")
         aims[name] = plain(target)
-    losses = _nll_at_once(problem, {known[name].number: target for name, target in aims.items()})
+    losses = _nll_at_once(problem, {known[name].number: target for name, target in aims.items()}, answer)
     if losses is None:
         checks = Checks(False)
         codes = {known[name].number: _checked(problem, name, known[name], aims[name], checks) for name in aims}
         checks.raise_if_failed()
-        losses = nll_of(problem, codes)
-    return problem.per_row(losses)
+        losses = reduced(nll_of(problem, codes), codes.values(), answer)
+    return problem.per_row(losses) if answer is Answer.WEIGHT else losses
 
 
-def _nll_at_once(problem: Problem, targets: Mapping[int, Tensor]) -> Tensor | None:
+def _nll_at_once(problem: Problem, targets: Mapping[int, Tensor], answer: Answer) -> Tensor | None:
     """In one run of the kernel. None if that cannot read the tensors as they are, or finds fault with them."""
     if torch.compiler.is_compiling() or (found := problem.as_given(targets)) is None:
         return None
@@ -65,7 +66,7 @@ def _nll_at_once(problem: Problem, targets: Mapping[int, Tensor]) -> Tensor | No
         if not is_laid_out or target.is_floating_point() or family.class_dim != -1 and not family.is_categorical:
             return None
         blocks[place] = Leaves(*blocks[place][:-1], target.long())
-    run = Run(run.circuit, blocks, *run[2:])
+    run = Run(run.circuit, blocks, run.steps, run.rows, run.zero, answer)
     outcome = by_kernel(run, TOTAL)
     return in_graph(outcome, run, TOTAL) if outcome and outcome.is_sound() else None
 

@@ -18,6 +18,7 @@ CODES = "codes"  # each entry is the value of a variable
 LENGTH = "length"  # of a mask in each row; the variable at position k says whether it is more than k
 LEVELS = "levels"  # numbers, each of which stands for its place among the values of a table
 SCORE = "score"
+LETTERS = "letters"  # of no family: where each step of a chain lies, given the length of a mask
 
 Position = tuple[int, ...]
 Key = tuple[int, Position]  # of a variable: its family's number, and where it lies in that

@@ -18,12 +18,14 @@ from logicc.compiler.tracing import until_planned_right
 from logicc.errors import LogicError
 from logicc.exact import assignments, packed, probability, queries
 from logicc.exact.joint import Purpose
+from logicc.exact.kernel.arguments import Answer
 from logicc.exact.problem import Problem
 from logicc.logic.kinds import Binding
 from logicc.losses.base import Rules
 from logicc.torch_internals import fixed_number, outside_the_graph
 
 _TIME_LIMIT = 10.0
+_ANSWERS = {None: int(Answer.WEIGHT), "sum": int(Answer.LOSS), "mean": int(Answer.MEAN)}
 
 
 class Decoded(dict[str, Tensor]):
@@ -150,12 +152,23 @@ class ExactQueries(Rules):
 
     def nll(self, target: Tensor | Mapping[str, Tensor], /, *positional: Binding, **bindings: Binding) -> Tensor:
         """−log P(target | rules) for each row. The target is as from `decode`, with -100 where it is not known."""
+        return self._nll(target, None, positional, bindings)
+
+    def _nll(
+        self, target: Tensor | Mapping[str, Tensor], reduction: str | None, positional: Any, bindings: Any
+    ) -> Tensor:
+        """`reduction` may be "sum", or "mean" over the values that are known."""
         self._require_exact("nll")
         inputs = Inputs()
         if inputs.compiling and self._breaks_graphs():
-            return outside_the_graph(self.nll, target, *positional, **bindings)
+            return outside_the_graph(self._nll, target, reduction, positional, bindings)
         names, targets = (tuple(target), target.values()) if isinstance(target, Mapping) else (None, [target])
-        request = (probability.nll, names, tuple([inputs.add(torch.as_tensor(part)) for part in targets]))
+        request = (
+            probability.nll,
+            names,
+            tuple([inputs.add(torch.as_tensor(part)) for part in targets]),
+            _ANSWERS[reduction],
+        )
         return planner.run(self._plans, self, inputs.key(self._part(inputs, request, positional, bindings)), inputs)
 
     def count_models(self, /, *positional: Binding, **bindings: Binding) -> int:

@@ -77,7 +77,9 @@ def test_schemes_with_word_pieces_and_a_further_rule(scheme):
         close((losses[row], ranked.log_probability[:, row]), (-logs.max(), logs.topk(3).values))
         shares = logs.exp()[:, None, None] * torch.nn.functional.one_hot(legal, len(labels))
         close(marginals[row, mask[row]], shares.sum(0))
-    close(crf(logits, best), losses.sum() / 6)
+    for reduction, count in {"mean": 6, "batchmean": 3, "sum": 1}.items():
+        sides = crf(logits, best, reduction), losses.sum() / count
+        close(*[(side, torch.autograd.grad(side, [logits, *crf.parameters()], retain_graph=True)) for side in sides])
     assert all(slope.isfinite().all() for slope in torch.autograd.grad(losses.sum(), [logits, *crf.parameters()]))
 
 

@@ -5,21 +5,22 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import Generic, NamedTuple, TypeVar
 
-from logicc.exact.variables import CODES
+from logicc.exact.variables import CODES, LETTERS
 
 _N = TypeVar("_N")  # an integer on the host, and a value in the kernel
-READINGS = ("log", "softmax", "sigmoid", CODES)
+READINGS = ("log", "softmax", "sigmoid", CODES, LETTERS)
 TILE = 8  # sums of a matrix that are added up side by side
 ROW_SHIFT = 6  # rows are listed times the bytes of a vector, so that a CPU has only to add them to an address
 KEPT_STEPS = 4  # whose flows to a matrix are added at once
 
 
 class Answer(IntEnum):
-    """What a row's result is."""
+    """What a row's result is. With targets, it is −log P(targets | rules) in any case."""
 
     WEIGHT = 0  # the logarithm of that of what obeys
     SHARE = 1  # the same of a probability, which rounding must not take past 1
-    LOSS = 2  # minus that, where a probability of 0 counts as `LOG_FLOOR`
+    LOSS = 2  # minus that, where a probability of 0 counts as `LOG_FLOOR`. It is summed over the rows
+    MEAN = 3  # with targets: the loss over their number
 
 
 class Call(NamedTuple, Generic[_N]):
@@ -27,7 +28,7 @@ class Call(NamedTuple, Generic[_N]):
 
     rows: _N
     steps: _N
-    results: _N
+    results: _N  # for each row; and with targets, then how many each has
     goes_back: _N  # whether some block has an output
     has_targets: _N
     answer: _N
@@ -83,8 +84,10 @@ class Block(NamedTuple, Generic[_N]):
     lead: _N
     is_masked: _N  # the positions are counted among those that the call's mask keeps
     hides_nan: _N
+    table: _N  # of letters
     targets: _N
     gradient: _N
+    gradient_stride: _N  # from row to row
     choices: _N
 
 

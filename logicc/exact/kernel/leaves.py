@@ -11,7 +11,7 @@ from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.exact.kernel.arguments import READINGS, Block
 from logicc.exact.kernel.machines import Machine
 from logicc.exact.kernel.numbers import Numbers, Totals
-from logicc.exact.variables import CODES, IGNORED
+from logicc.exact.variables import CODES, IGNORED, LETTERS
 
 
 class Reader:
@@ -26,8 +26,10 @@ class Reader:
         with w.only_if(m.both(m.is_set(block.is_masked), is_inside), found):
             found[0] = w.cast("fptosi", m.order.get(position), INT)
         self.present = m.both(m.both(is_inside, w.compare("le", 0, found[0])), w.compare("lt", row, m.call.rows))
+        self.row, self.position = row, position
         position = w.select(self.present, found[0], 0)
-        # Of the step's first variable: in the tensor, and in targets and outputs, which always have rows.
+        self.before = m.mul(position, m.mul(block.variables, self.width))  # the entries of the row's earlier positions
+        # Of the step's first variable: in the tensor, and in targets and choices, which always have rows.
         self.own, self.in_rows = (
             m.mul(m.add(m.mul(w.select(self.present, own, 0), block.positions), position), block.variables)
             for own in (m.mul(row, block.has_rows), row)
@@ -68,7 +70,9 @@ class Reader:
         m, w, numbers, block = self.m, self.w, self.numbers, self.block
         with self.variables(CODES) as variable:
             self.make_certain(variable, m.fetch(block.tensor, INT, m.add(self.own, variable), self.present), None)
-        with w.only_if(m.fails(self.reads(CODES))):
+        with self.variables(LETTERS) as variable:
+            self.make_certain(variable, self.letter(), None)
+        with w.only_if(w.compare("lt", block.reading, READINGS.index(CODES))):
             count = m.mul(block.variables, self.width)
             m.stage(block.tensor, m.mul(self.own, self.width), self.present, count)
             with w.only_if(m.is_set(block.hides_nan)), m.in_parts(count) as entry:
@@ -83,6 +87,22 @@ class Reader:
             numbers.set(m.add(self.first_of(variable), value), numbers.of_log(self.logit_of(variable, value)))
         with self.variables("softmax") as variable:
             self.softmax(variable)
+
+    def letter(self) -> Value:
+        """As `LetterTable.letters` gives it."""
+        m, w, block = self.m, self.w, self.block
+
+        def listed(place: Value) -> Value:
+            return Value(w.run(f"load i64, ptr {m.element(block.table, INT, place)}"), INT)
+
+        first, stride, cuts = (listed(w.constant(place, INT)) for place in range(3))
+        left = m.sub(
+            m.fetch(block.tensor, INT, m.mul(self.row, block.has_rows), self.present), m.add(first, self.position)
+        )
+        letter = [m.by_row(listed(m.add(m.add(cuts, 3), self.position)))]
+        with m.each(cuts, letter) as cut:
+            letter[0] = w.select(w.compare("lt", listed(m.add(cut, 3)), left), m.add(letter[0], stride), letter[0])
+        return letter[0]
 
     def note_nan(self, count: Value) -> None:
         m, w = self.m, self.w
@@ -128,16 +148,17 @@ class Reader:
         return self.w.select(present, m.fetch(tensor, INT, m.add(self.in_rows, variable), present), IGNORED)
 
     def take_targets(self) -> None:
-        """Notes the targets' own log probability, or NaN if one is no value."""
-        m, w, block = self.m, self.w, self.block
-        total = [m.by_row(0.0, DOUBLE)]
+        """Notes the targets' own log probability, or NaN if one is no value; and their number."""
+        m, w, block, one = self.m, self.w, self.block, self.w.constant(1, DOUBLE)
+        total = [m.by_row(0.0, DOUBLE)] * 2
         with m.in_parts(block.variables, total) as variable:
             code = self.target(variable, block.targets)
             is_given = w.compare("ne", code, IGNORED)
             log = self.numbers.log(self.make_certain(variable, code, is_given))
             log = w.select(w.compare("ult", code, block.values), log, math.nan)
-            total[0] = m.add(total[0], w.select(is_given, log, 0.0))
-        m.add_to(m.notes, m.zero, total[0])
+            total[:] = [w.select(is_given, m.add(own, more), own) for own, more in zip(total, (log, one))]
+        for place, own in enumerate(total):
+            m.add_to(m.notes, w.constant(place, INT), own)
 
     def taken_flow(self, row: Value) -> Value:
         flow = self.m.flows.get(row)
@@ -154,7 +175,8 @@ class Reader:
                 self.pull_towards(variable, pull)
             self.through_logits(self.numbers)
         count = m.mul(block.variables, self.width)
-        m.add_staged(block.gradient, m.mul(self.in_rows, self.width), self.present, count)
+        start = m.add(m.mul(w.select(self.present, self.row, 0), block.gradient_stride), self.before)
+        m.add_staged(block.gradient, start, self.present, count)
 
     def pull_towards(self, variable: Value, pull: Value) -> None:
         m, w = self.m, self.w

@@ -26,7 +26,7 @@ def memory_bytes(wiring: Wiring[int], steps: int, mask_length: int, fields: int,
     """Of the arrays that `Machine` allocates: for each row, and shared. `fields` floats make up one number."""
     numbers = wiring.end + (steps + 1) * wiring.states
     floats = numbers * fields + wiring.end + wiring.staged + MOST_LANES + wiring.spare + mask_length
-    return 8 + floats * itemsize, wiring.coefficients * itemsize
+    return 16 + floats * itemsize, wiring.coefficients * itemsize
 
 
 class Array:
@@ -65,7 +65,7 @@ class Machine(ABC):
         call, wiring = self.call, self.wiring
         self.free = self.begin()
         history = self.mul(self.mul(self.add(call.steps, 1), wiring.states), fields)
-        self.notes = self.allocate(DOUBLE, w.constant(1, INT))
+        self.notes = self.allocate(DOUBLE, w.constant(2, INT))
         self.values = self.allocate(real, self.mul(wiring.end, fields))
         self.flows = self.allocate(real, wiring.end)
         self.staged = self.allocate(real, self.add(wiring.staged, MOST_LANES))
@@ -184,10 +184,10 @@ class Machine(ABC):
     @abstractmethod
     def add_staged(self, tensor: Value, offsets: Value, present: Value, count: Value) -> None: ...
 
-    def fill(self, tensor: Value, row: Value, count: Value, value: Value) -> None:
-        """All `count` entries of a row."""
+    def fill(self, tensor: Value, row: Value, stride: Value, count: Value, value: Value) -> None:
+        """The first `count` entries of a row."""
         with self.each_row(row) as (own, _):
-            self.fill_span(tensor, self.mul(own, count), count, value)
+            self.fill_span(tensor, self.mul(own, stride), count, value)
 
     @abstractmethod
     def fill_span(self, tensor: Value, start: Value, count: Value, value: Value) -> None: ...

@@ -59,7 +59,9 @@ class Program:
         return self.w.select(self.is_zero(log), LOG_FLOOR, log)
 
     def wants(self, answer: Answer) -> Value:
-        return self.w.compare("eq", self.call.answer, answer)
+        return self.m.both(
+            self.w.compare("eq", self.call.answer, answer), self.m.fails(self.m.is_set(self.call.has_targets))
+        )
 
     def result(self, total: Value, allowed: Value, noted: Value) -> Value:
         """A target that breaks the rules has the loss of a truth of 0, and still pulls the model towards itself."""
@@ -79,10 +81,11 @@ class Program:
             block = m.block(number)
             variables = m.mul(block.positions, block.variables)
             with w.only_if(m.is_set(block.gradient)):
-                m.fill(block.gradient, self.row, m.mul(variables, Reader.width_of(m, block)), w.constant(0, m.real))
+                entries = m.mul(variables, Reader.width_of(m, block))
+                m.fill(block.gradient, self.row, block.gradient_stride, entries, w.constant(0, m.real))
             if not self.adds_up:
                 with w.only_if(m.both(m.is_set(block.choices), m.is_set(block.is_masked))):
-                    m.fill(block.choices, self.row, variables, w.constant(IGNORED, INT))
+                    m.fill(block.choices, self.row, variables, variables, w.constant(IGNORED, INT))
         with m.in_parts(call.mask_length) as position:
             m.order.set(position, -1.0)
         with w.only_if(m.is_set(call.mask)), m.each_row(self.row) as (row, set_order):
@@ -100,8 +103,8 @@ class Program:
         """
         m, w, steps, found = self.m, self.w, self.call.steps, list(found)
         last = m.add(m.mul(steps, 2), 1)
-        with m.in_parts(w.constant(1, INT)):
-            m.notes.set(m.zero, 0.0)
+        with m.in_parts(w.constant(2, INT)) as note:
+            m.notes.set(note, 0.0)
         with m.each(m.add(w.select(m.is_set(self.call.goes_back), last, steps), 1), found) as turn:
             is_up = w.compare("le", turn, steps)
             self.is_fixed = w.binary("or", w.compare("eq", turn, 0), w.compare("eq", turn, last))
@@ -159,6 +162,9 @@ class Program:
         m.wait()
         noted = w.select(is_second, noted, m.notes.get(m.zero))
         with m.in_parts(w.constant(1, INT)):
+            with w.only_if(self.is_given):
+                given, exists = w.converted(m.notes.get(m.zero, 1), m.real), w.compare("lt", self.row, self.call.rows)
+                m.put(self.call.results, m.add(self.row, self.call.rows), exists, given)
             sign = w.select(w.binary("or", self.is_given, self.wants(Answer.LOSS)), w.constant(-1.0, m.real), 1.0)
             m.flows.set(root, w.select(self.is_zero(allowed), 0.0, m.by_row(sign)))
         return [total, allowed, noted]
