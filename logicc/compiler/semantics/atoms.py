@@ -107,7 +107,8 @@ class Atoms:
             own for own in reads if dim < len(own) and all(own[d] is index or own[d].axes for d, index in literals)
         ]
         moving = {own[dim] for own in alike if not isinstance(own[dim], Const)}
-        is_sliding = any(sum(axis.rank != t.BATCH for axis in index.axes) > 1 for index in moving)  # as in t + d
+        computed = [index for index in moving if not any(isinstance(part, t.Read) for part in walk([index]))]
+        is_sliding = any(sum(axis.rank != t.BATCH for axis in index.axes) > 1 for index in computed)  # as in t + d
         return len(moving) > 1 or is_sliding
 
     def tabulated(self, atom: Atom, mask: Guard) -> tuple[dict[int, Axis], Indices]:
