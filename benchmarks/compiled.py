@@ -3,8 +3,9 @@
 `x.sum()` in the place of the rules shows what entering a compiled graph costs, whatever the graph holds.
 """
 
+import math
+import time
 from collections.abc import Callable, Iterator
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from benchmarks import harness
 from logicc import Predicate, logic_to_loss
 
 Loss = Callable[[Tensor], Tensor]
+Side = tuple[str, bool]  # a step, and whether it is compiled
 BIO = "forall t in Words: Tag(t, I) -> t > 0 & (Tag(t - 1, B) | Tag(t - 1, I))"
 
 
@@ -29,13 +31,19 @@ def losses() -> Iterator[tuple[str, tuple[int, ...], Loss]]:
     yield "exists, 64 × 200", (64, 200), lambda logits: some(P=logits)
 
 
-def timer(step: Callable[[], Tensor]) -> Callable[[int], float]:
-    step().backward()
-    return partial(harness.seconds, lambda: step().backward())
+def best_times(steps: dict[Side, Callable[[], Tensor]], seconds: float) -> dict[Side, float]:
+    """The least µs of a forward and backward pass. The sides take turns, of ten steps each."""
+    best, end = dict.fromkeys(steps, math.inf), time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        for side, step in steps.items():
+            for _ in range(10):
+                start = time.perf_counter()
+                step().backward()
+                best[side] = min(best[side], 1e6 * (time.perf_counter() - start))
+    return best
 
 
-def times(shape: tuple[int, ...], loss: Loss) -> dict[tuple[str, bool], float]:
-    """In ms, by step and by whether it is compiled."""
+def times(shape: tuple[int, ...], loss: Loss) -> dict[Side, float]:
     net = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, shape[-1]))
     logits, x, y = torch.randn(shape, requires_grad=True), torch.randn(*shape[:-1], 8), torch.rand(shape)
 
@@ -47,12 +55,13 @@ def times(shape: tuple[int, ...], loss: Loss) -> dict[tuple[str, bool], float]:
     torch.compiler.reset()
     steps = {"sum": lambda: logits.sum(), "alone": lambda: loss(logits)}
     steps |= {"model": lambda: training(False), "both": lambda: training(True)}
-    timers = {}
+    sides = {}
     for name, step in steps.items():
         compiled = torch.compile(step, fullgraph=True)
         torch.testing.assert_close(compiled(), step(), rtol=1e-4, atol=1e-4)
-        timers |= {(name, False): timer(step), (name, True): timer(compiled)}
-    return harness.in_turns(timers, 0.4)
+        compiled().backward()
+        sides |= {(name, False): step, (name, True): compiled}
+    return best_times(sides, 5)
 
 
 def main() -> None:
@@ -63,7 +72,7 @@ def main() -> None:
         found = times(shape, loss)
         added = [found["both", compiled] - found["model", compiled] for compiled in (False, True)]
         others = [found[step, compiled] for step in ("alone", "sum") for compiled in (False, True)]
-        print(f"| {name} | " + " | ".join(f"{1000 * ms:,.0f}" for ms in (*added, *others)) + " |", flush=True)
+        print(f"| {name} | " + " | ".join(f"{own:,.0f}" for own in (*added, *others)) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,19 @@ def with_autograd() -> Any:
     )
 
 
+def through_one_node(result: Tensor, leaves: list[Tensor]) -> list[Tensor] | None:
+    """The gradients of a scalar that one `autograd.Function` made from these leaves. The engine would take longer."""
+    node = result.grad_fn
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return None
+    reached = [getattr(edge, "variable", edge) for edge, _ in node.next_functions if edge is not None]
+    if list(map(id, reached)) != list(map(id, leaves)):
+        return None
+    with torch.no_grad():
+        found = [gradient for gradient in node.apply(torch.ones_like(result)) if gradient is not None]
+    return found if len(found) == len(leaves) else None
+
+
 def under_transforms(tensor: Tensor) -> Iterator[Tensor]:
     """The tensor, and then what each wrapper of `torch.func` holds. Only the last has values that can be read."""
     yield tensor

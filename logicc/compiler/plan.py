@@ -9,7 +9,19 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.graph.tensors import Const, Unbound
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Apply, Axes, Check, Foreign, Plain, Ranking, Reduce, Region, nodes_under, rewritten
+from logicc.compiler.ir.nodes import (
+    Apply,
+    Axes,
+    Check,
+    Foreign,
+    Load,
+    Plain,
+    Ranking,
+    Reduce,
+    Region,
+    nodes_under,
+    rewritten,
+)
 from logicc.compiler.ir.verifier import verify
 from logicc.compiler.render.operators import InOperator
 from logicc.compiler.render.regions import Runner, is_column
@@ -67,6 +79,12 @@ def _plug_ins_in(region: Region) -> list[Node]:
     """The results of a user's own operators, if a kernel can go on from those. They may be too large to hold whole."""
     found: list[Node] = [node for node in walk([region.body], _is_arithmetic) if isinstance(node, Foreign)]
     return found if found and type(region) is Region and Tiles not in map(type, nodes_under([region.body])) else []
+
+
+def _uncopied(region: Region) -> Node:
+    """A step's single number, if the region is only there to make that step an operator."""
+    source = region.body.source if isinstance(region.body, Load) and not region.body.indices else None
+    return source if isinstance(source, t.Table) and isinstance(source.tensor, t.Whole) and not region.dims else region
 
 
 class Plan:
@@ -186,7 +204,7 @@ class _Steps:
     def as_operator(self, region: Region, checks: Sequence[Node]) -> Step:
         device, dtype, given = self.mode.device, self.mode.dtype, _given([*checks, region])
         mode = self.mode._replace(traced=False, objects=None)
-        eager = Plan([*checks, region], mode, given, self.plain_term)
+        eager = Plan([*checks, _uncopied(region)], mode, given, self.plain_term)
         read = set(walk([*checks, region], lambda node: not (_stays_in_graph(node) or isinstance(node, t.Size))))
         values = [self.whole(node) if node in read else self.emit(for_its_shape, self.whole(node)) for node in given]
         shape = self.emit(kernels.together, *[self.whole(axis.size) for axis in region.dims])

@@ -143,9 +143,10 @@ def joint_probability(goal: Goal, meanings: Meanings, rules: Sequence[Resolved],
 def summed_loss(meanings: Meanings, truth: Node, is_mean: bool) -> Node | None:
     """The log loss of a joint probability over all rows, if the circuit's kernel can give that itself."""
     own = meanings.memo.get((summed_loss, truth))
-    if own is None or meanings.is_traced or meanings.is_sharded:
+    if own is None or meanings.is_sharded:
         return None
-    return t.select(t.Table(t.whole(Problem.summed_loss, own, is_mean), 0, None, None, None), ())
+    loss = t.Table(t.whole(Problem.summed_loss, own, is_mean), 0, None, None, None)
+    return meanings.real_region((), b.load(loss, ())) if meanings.is_traced else loss
 
 
 def problem(goal: Goal, meanings: Meanings, purpose: Purpose) -> Node:

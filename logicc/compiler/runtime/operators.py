@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from logicc.torch_internals import with_autograd
+from logicc.torch_internals import through_one_node, with_autograd
 
 
 class Run(Protocol):
@@ -88,6 +88,8 @@ def _differentiated(
         result, trained = _result(run, kinds, values), _trained(kinds, values)
         if not result.requires_grad:
             return [result, *map(torch.zeros_like, trained)]
+        if arriving is None and (found := through_one_node(result, trained)):
+            return [result, *found]
         arriving = None if arriving is None else arriving.to(result.dtype)
         return [result, *torch.autograd.grad(result, trained, arriving, create_graph=again, materialize_grads=True)]
 
