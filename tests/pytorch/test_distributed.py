@@ -145,6 +145,25 @@ def check_wrappers(rank):
     check_readings(lambda net: DistributedDataParallel(torch.compile(net, backend="eager")))
 
 
+def check_guards(rank):
+    """One rank has a single row, from which it could not tell by itself how a model treats its rows."""
+    torch.manual_seed(1)
+    x, kept = torch.rand(4, 2)[: 1 + 3 * rank], torch.tensor([True, False, True, False])[: 1 + 3 * rank]
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x - x.mean(0) if self.mixes else (self.weight.abs() * x).sqrt())
+
+    for mixes in (True, False):
+        net = Net(2, 1)
+        net.mixes, given = mixes, x * kept[:, None]
+        expected = torch.nn.functional.softplus(-net(given))[kept].sum()
+        rule = lc.logic_to_loss("P(x) where M", {"P": lc.Predicate(DistributedDataParallel(net), activation="sigmoid")})
+        (loss := rule(x=given, M=kept)).backward()
+        torch.testing.assert_close(loss, expected)
+        assert net.weight.grad.isfinite().all()
+
+
 def check_large_calls(rank):
     """Past the budget, with another number of rows on each rank. The model is sharded by itself or by its holder."""
     torch.manual_seed(1)
@@ -244,7 +263,7 @@ def test_two_ranks(tmp_path):
 
 @pytest.mark.integration
 def test_two_ranks_with_wrappers(tmp_path):
-    on_two_ranks(tmp_path, in_turn, check_wrappers, check_large_calls, check_compiled, check_dtensors)
+    on_two_ranks(tmp_path, in_turn, check_wrappers, check_guards, check_large_calls, check_compiled, check_dtensors)
 
 
 def test_sharded_changes_nothing_in_one_process():
