@@ -29,10 +29,11 @@ from logicc.compiler.render.torch.layout import Layout
 from logicc.compiler.render.torch.renderer import Renderer, real_of
 from logicc.compiler.render.torch.shortcuts import for_torch
 from logicc.compiler.render.torch.tiles import Tiles
-from logicc.compiler.runtime import calls, kernels
+from logicc.compiler.runtime import calls, kernels, outputs
 from logicc.compiler.runtime.blocks import Block, Observer, Step
 from logicc.compiler.runtime.checks import Checks, RunAgain
 from logicc.compiler.runtime.operators import as_operator, for_its_shape, registered
+from logicc.compiler.runtime.packing import VALUE, leaf_kinds
 from logicc.compiler.runtime.signature import Mode
 from logicc.errors import LogicError
 from logicc.grounding.models import Model
@@ -188,16 +189,16 @@ class _Steps:
                 return self.called(node)
             case t.Output(call, reader, selectors, classes, site):
                 return self.emit(
-                    calls.output, self.whole(call), self.whole(reader), selectors, classes, self.sizes(call), site
+                    outputs.output, self.whole(call), self.whole(reader), selectors, classes, self.sizes(call), site
                 )
         return self.closed((), node)  # a term with no axes
 
     def for_runner(self, node: Node, runner: Runner) -> Step:
         """A kernel reads a model's single column in place, which spares a view and its backward pass."""
         step = self.whole(node)
-        if step.function is not calls.output or not (runner.target and is_column(node) and node in runner.tensors):
+        if step.function is not outputs.output or not (runner.target and is_column(node) and node in runner.tensors):
             return step
-        column = Step(calls.column, step.inputs)
+        column = Step(outputs.column, step.inputs)
         column.node = node
         return column
 
@@ -221,19 +222,19 @@ class _Steps:
         return Renderer(self.whole, [term], self.layout).closed(dims, term)
 
     def called(self, node: t.Call) -> Step:
-        given, kinds = [self.plain_term(leaf) for leaf in node.leaves], list(calls.leaf_kinds(node.layout))
+        given, kinds = [self.plain_term(leaf) for leaf in node.leaves], list(leaf_kinds(node.packing))
         terms = Renderer(self.whole, given, self.layout)
         refs = [terms.value(leaf) for leaf in given]
         model, dims = self.whole(node.model), node.dims
-        is_flat = len(dims) == 1 and list(node.layout[2]) == kinds
-        if is_flat and all(ref.axes or kind == calls.VALUE for ref, kind in zip(refs, kinds)):
+        is_flat = len(dims) == 1 and node.packing.is_flat
+        if is_flat and all(ref.axes or kind == VALUE for ref, kind in zip(refs, kinds)):
             return Step(Model.run, [model, *[ref.step for ref in refs]])
         leaves = [
-            ref.step if kind == calls.VALUE else terms.layout.aligned(terms.tensor(leaf), dims, True)
+            ref.step if kind == VALUE else terms.layout.aligned(terms.tensor(leaf), dims, True)
             for leaf, ref, kind in zip(given, refs, kinds)
         ]
-        layout = None if list(node.layout[2]) == kinds else node.layout
-        return Step(calls.call, [model, Step(value=layout), self.sizes(node), *leaves])
+        packing = None if node.packing.is_flat else node.packing
+        return Step(calls.call, [model, Step(value=packing), self.sizes(node), *leaves])
 
     def sizes(self, call: t.Call) -> Step:
         return self.emit(kernels.together, *[self.whole(axis.size) for axis in call.dims])

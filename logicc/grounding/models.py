@@ -139,7 +139,7 @@ class Model(nn.Module):
     def run(self, *inputs: Any) -> Any:
         """One forward pass, which stops short of an activation that the model is known to end in.
 
-        The result is for `calls.output` to read: it may come wrapped as `Padded` or `Square`.
+        The result is for `outputs.output` to read: it may come wrapped as `Padded` or `Square`.
         """
         rows = inputs[0].shape[0] if type(inputs[0]) is Tensor else few_rows.row_count(inputs)
         if rows == 0:

@@ -34,14 +34,15 @@ WRAPPERS = {
     "DataParallel": nn.DataParallel,
     "checkpoint": checkpoint_wrapper,
     "compiled checkpoint": lambda net: torch.compile(checkpoint_wrapper(net), backend="aot_eager"),
-    "script": torch.jit.script,
-    "trace": lambda net: torch.jit.trace(net, (torch.ones(2, 4),) * (1 + isinstance(net, nn.Bilinear))),
     "weight_norm": parametrized,
     "two at once": lambda net: nn.DataParallel(torch.compile(net, backend="eager")),
     "inside a Sequential": lambda net: (
         nn.Sequential(nn.DataParallel(net)) if not isinstance(net, nn.Bilinear) else nn.DataParallel(net)
     ),
 }
+if hasattr(torch.jit, "script"):  # which torch 2.16 no longer has
+    WRAPPERS["script"] = torch.jit.script
+    WRAPPERS["trace"] = lambda net: torch.jit.trace(net, (torch.ones(2, 4),) * (1 + isinstance(net, nn.Bilinear)))
 
 
 def check_readings(wrap):

@@ -70,6 +70,7 @@ def test_forward_mode_through_tiles_and_a_model_past_its_budget(limits):
         )
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_is_refused():
     rule = lc.logic_to_loss("P")
     with pytest.raises(lc.LogicError, match="jit.trace"):

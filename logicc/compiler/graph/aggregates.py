@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from logicc.compiler.graph.formulas import Comparison
-from logicc.compiler.graph.nodes import Node, axes_of
+from logicc.compiler.graph.nodes import AxisSet, Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Calc
 from logicc.compiler.runtime import algebra
 from logicc.compiler.runtime.site import Site
@@ -29,7 +27,7 @@ class Aggregated(Node):
     body: Node
     site: Site
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.cases.over)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
-from logicc.compiler.graph.nodes import Node, axes_of
+from logicc.compiler.graph.nodes import AxisSet, Node, axes_of
 from logicc.compiler.graph.tensors import Axis, Read, const
 from logicc.compiler.runtime.site import Site
 from logicc.logic.connectives import CONNECTIVES
@@ -143,7 +143,7 @@ class Quantifier(Node):
     shown: tuple[Shown, ...]
     site: Site
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.over)
 
 

@@ -6,19 +6,26 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import torch
 
 from logicc.budgets import deep_recursion
 
-NO_AXES: frozenset[Any] = frozenset()
-_tables: list[dict[Any, Any]] = []
+if TYPE_CHECKING:
+    from logicc.compiler.graph.tensors import Axis
+
+AxisSet: TypeAlias = "frozenset[Axis]"
+NodeTable: TypeAlias = "dict[tuple[object, ...], Node]"  # by a node's class and fields
+NO_AXES: AxisSet = frozenset()
+_tables: list[NodeTable] = []
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 @contextmanager
-def building(table: dict[Any, Any]) -> Iterator[None]:
+def building(table: NodeTable) -> Iterator[None]:
     """Make nodes in `table`. Tensors made here are ordinary ones, whatever mode the caller is in."""
     with deep_recursion(), torch.inference_mode(False):
         _tables.append(table)
@@ -28,18 +35,18 @@ def building(table: dict[Any, Any]) -> Iterator[None]:
             _tables.pop()
 
 
-def current_table() -> dict[Any, Any]:
+def current_table() -> NodeTable:
     return _tables[-1]
 
 
 @dataclass_transform(eq_default=False)
 class _Shared(type):
-    def __init__(cls, *definition: Any) -> None:
+    def __init__(cls, *definition: object) -> None:
         super().__init__(*definition)
         if cls.__name__ != "Node":
             dataclass(eq=False, repr=False)(cls)  # type: ignore[arg-type]
 
-    def __call__(cls, *fields: Any) -> Any:
+    def __call__(cls, *fields: object) -> Any:
         table, key = _tables[-1], (cls, *fields)
         node = table.get(key)
         if node is None:
@@ -51,7 +58,7 @@ class _Shared(type):
         return node
 
 
-def _nodes_in(values: tuple[Any, ...], found: list[Node]) -> list[Node]:
+def _nodes_in(values: tuple[object, ...], found: list[Node]) -> list[Node]:
     for value in values:
         if isinstance(value, Node):
             found.append(value)
@@ -63,7 +70,7 @@ def _nodes_in(values: tuple[Any, ...], found: list[Node]) -> list[Node]:
 class _Derived:
     fields: tuple[Any, ...]
     children: list[Node]
-    axes: frozenset[Any]  # the free ones
+    axes: AxisSet  # the free ones
     fixed: bool  # depends on sizes alone, not on any tensor's values
     serial: int
 
@@ -71,7 +78,7 @@ class _Derived:
 class Node(_Derived, metaclass=_Shared):
     """Subclasses are dataclasses, and are called with every field, by position."""
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children)
 
     def is_fixed(self) -> bool:
@@ -80,13 +87,13 @@ class Node(_Derived, metaclass=_Shared):
     def rebuilt(self, fields: Iterable[Any]) -> Node:
         return type(self)(*fields)
 
-    def changed(self, **changes: Any) -> Self:
+    def changed(self, **changes: object) -> Self:
         """The node with new values for the named fields."""
         names: tuple[str, ...] = self.__match_args__  # type: ignore[attr-defined]
         return type(self)(*[changes.get(name, value) for name, value in zip(names, self.fields)])
 
 
-def axes_of(nodes: Iterable[Node]) -> frozenset[Any]:
+def axes_of(nodes: Iterable[Node]) -> AxisSet:
     axes = NO_AXES
     for node in nodes:
         if not node.axes <= axes:
@@ -156,8 +163,8 @@ class Rewriter:
         return node if fields == node.fields else node.rebuilt(fields)
 
 
-def grouped(items: Iterable[Any], key: Callable[[Any], Any]) -> dict[Any, list[Any]]:
-    groups: dict[Any, list[Any]] = {}
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups

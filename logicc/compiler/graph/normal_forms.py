@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from logicc.compiler.graph.formulas import Atom, Comparison, Connective
-from logicc.compiler.graph.nodes import Node, axes_of, remembered
+from logicc.compiler.graph.nodes import AxisSet, Node, axes_of, remembered
 from logicc.compiler.graph.tensors import Axis, Table
 from logicc.compiler.runtime.site import Site
 from logicc.tnorms.operators import Operator
@@ -64,7 +64,7 @@ class Quant(Node):
     scale: Node | None
     site: Site
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.over)
 
 

@@ -11,6 +11,7 @@ from logicc.compiler.graph.formulas import Comparison, Holds, Usage, in_range
 from logicc.compiler.graph.nodes import Node, axes_of, substitute, walk
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.runtime import algebra
+from logicc.compiler.runtime.packing import Packing
 from logicc.compiler.runtime.site import Site
 
 Axes = tuple[Axis, ...]
@@ -27,7 +28,7 @@ def reindexed(parts: Any, mapping: Mapping[Any, Node], moves: Callable[[Node], b
         if not moves(call) or visit(old) == old:
             return None
         leaves = reindexed(call.leaves, dict(zip(call.dims, visit(old))), moves)
-        moved, indices = make_call(call.model, call.layout, leaves)
+        moved, indices = make_call(call.model, call.packing, leaves)
         source = t.Output(moved, *node.source.fields[1:])
         return node.reading_from(source, (*indices, *visit(node.indices[len(old) :])))
 
@@ -142,7 +143,7 @@ def _sum(form: dict[Node, int], site: Site) -> Node:
     return total
 
 
-def make_call(runner: Node, layout: Any, leaves: tuple[Node, ...]) -> tuple[t.Call, list[Node]]:
+def make_call(runner: Node, packing: Packing, leaves: tuple[Node, ...]) -> tuple[t.Call, list[Node]]:
     """A call on the leaves' own axes, in order of first use, and what indexes each of its dimensions."""
     index_of: dict[Node, Node] = {}
     # P(x[t]) and P(x[t + 1]) are one call on all of x, read in two places.
@@ -158,7 +159,7 @@ def make_call(runner: Node, layout: Any, leaves: tuple[Node, ...]) -> tuple[t.Ca
     axes = [node for node in walk(leaves, lambda node: bool(node.axes)) if isinstance(node, Axis) and node in free]
     axes.sort(key=lambda axis: axis.rank > t.SHORT)
     dims = t.canonical(axes)
-    call = t.Call(runner, dims, layout, substitute(leaves, dict(zip(axes, dims))))
+    call = t.Call(runner, dims, packing, substitute(leaves, dict(zip(axes, dims))))
     return call, [index_of.get(axis, axis) for axis in axes]
 
 

@@ -7,8 +7,9 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeGuard
 
-from logicc.compiler.graph.nodes import NO_AXES, Node, substitute, walk
+from logicc.compiler.graph.nodes import NO_AXES, AxisSet, Node, substitute, walk
 from logicc.compiler.runtime import algebra, collectives, kernels, lookup
+from logicc.compiler.runtime.packing import Packing
 from logicc.compiler.runtime.site import Site
 
 # The order of axes in memory. Long axes come last, where loops are fastest.
@@ -46,7 +47,7 @@ class Axis(Node):
     tag: Hashable
     rank: int
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return frozenset([self])
 
 
@@ -237,7 +238,7 @@ class Closed(Node):
     dims: tuple[Axis, ...]
     body: Node
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return NO_AXES
 
 
@@ -266,7 +267,7 @@ class Stack(Node):
     parts: tuple[Node, ...]
     site: Site
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return NO_AXES
 
 
@@ -275,10 +276,10 @@ class Call(Node):
 
     model: Node
     dims: tuple[Axis, ...]
-    layout: Any  # how the leaves make up the inputs
+    packing: Packing
     leaves: tuple[Node, ...]
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return NO_AXES
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum, auto
 from typing import Any
 
-from logicc.compiler.graph.nodes import NO_AXES, Node, axes_of
+from logicc.compiler.graph.nodes import NO_AXES, AxisSet, Node, axes_of
 from logicc.compiler.graph.tensors import Axis
 from logicc.compiler.runtime.site import Site
 
@@ -99,7 +99,7 @@ class Reduce(Node):
     guard: Node | None
     body: Node
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.over)
 
 
@@ -110,7 +110,7 @@ class Piece(Node):
     bodies: tuple[Node, ...]
     recurrent: bool
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.bodies) - frozenset(self.dims)
 
 
@@ -128,7 +128,7 @@ class Table(Node):
     trained: int  # the fields from here on have no gradient
     own: Axis | None
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.pieces) - {self.own}
 
 
@@ -156,7 +156,7 @@ class Foreign(Node):
     guard: Node | None
     regroups: bool  # it may be applied to some cases at a time, and then to the results
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.over)
 
 
@@ -180,7 +180,7 @@ class Region(Node):
     dims: Axes
     body: Node
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return NO_AXES
 
 
@@ -258,7 +258,7 @@ class Loop(Effect):
     effects: tuple[Node, ...]
     order: int  # 0 if the cases are independent; else 1 to walk them up, or -1 down
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - {self.axis}
 
 

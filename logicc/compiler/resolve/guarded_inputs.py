@@ -35,7 +35,6 @@ from logicc.compiler.graph.reindexing import span
 from logicc.compiler.graph.tensors import Axis, Call, Output, const
 from logicc.compiler.resolve.shared_domains import whole_axis
 from logicc.compiler.runtime import kernels
-from logicc.compiler.runtime.calls import guarded_layout
 from logicc.compiler.runtime.overwriting import Guarded, length_along
 from logicc.compiler.runtime.site import Site
 from logicc.grounding.few_rows import gathering_norms
@@ -162,7 +161,7 @@ class _Rewriter(Rewriter):
         if not isinstance(node, Call):
             return super().node(node)
         self.waiting.add(node)
-        model, dims, layout, leaves = self.rewritten(node.fields)
+        model, dims, packing, leaves = self.rewritten(node.fields)
         uses = list(self.uses.get(node, ()))
         rows, steps = self.rewritten(self.masks(node, uses)) if uses and all(u.guards for u in uses) else (None, None)
         self.waiting.remove(node)
@@ -172,8 +171,8 @@ class _Rewriter(Rewriter):
             is_context = node in self.context
             needs_proof = rows is not None and not (is_context or node in self.of_cases)
             guarded = Guarded(rows is not None, steps is not None, is_context, needs_proof, len(dims) > 1)
-            layout, leaves = guarded_layout(guarded, layout), (*masks, *leaves)
-        call = Call(model, dims, layout, leaves)
+            packing, leaves = packing._replace(guarded=guarded), (*masks, *leaves)
+        call = Call(model, dims, packing, leaves)
         if node in self.usage.calls:  # one more use keeps a guard from gathering its rows
             self.usage.calls[call] = self.usage.calls[node] | ({"context"} if node in self.context else set())
         return call

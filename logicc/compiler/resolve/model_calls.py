@@ -12,10 +12,11 @@ from logicc.compiler.graph.nodes import Node, substitute
 from logicc.compiler.graph.reindexing import make_call
 from logicc.compiler.graph.tensors import Axis, Const, const
 from logicc.compiler.resolve import indexing, predicates, terms
-from logicc.compiler.resolve.environment import Symbol, Term, literal
+from logicc.compiler.resolve.environment import Bundle, Symbol, Term, literal
 from logicc.compiler.resolve.masks import operands_of
 from logicc.compiler.resolve.scope import Scope
-from logicc.compiler.runtime import algebra, calls, kernels, lookup, tabulation
+from logicc.compiler.runtime import algebra, kernels, lookup, tabulation
+from logicc.compiler.runtime.packing import ROWS, VALUE, Packing
 from logicc.logic.tree import Expr
 
 
@@ -68,8 +69,8 @@ def resolve_call(
             at_values(scope, argument, operands, at) if operands else term
             for argument, term, operands in zip(arguments, inputs, plain)
         ]
-        layout = layout_of(scope, (tuple, None, given), at, leaves)
-        call, indices = make_call(symbol.runner, layout, substitute(tuple(leaves), _constants(at)))
+        packing = packing_of(Bundle(tuple, None, tuple(given)), at, leaves)
+        call, indices = make_call(symbol.runner, packing, substitute(tuple(leaves), _constants(at)))
         scope.usage.calls.setdefault(call, set()).add((tuple(indices), scope.place))
         if not scope.guarded:
             scope.usage.whole_calls.add(call)
@@ -124,17 +125,17 @@ def at_values(scope: Scope, expr: Expr, variables: dict[str, Term], at: dict[Any
     return term
 
 
-def layout_of(scope: Scope, bundle: Any, at: dict[Any, int], leaves: list[Node]) -> Any:
-    container, keys, parts = bundle
-    layouts = []
-    for term in parts:
+def packing_of(bundle: Bundle, at: dict[Any, int], leaves: list[Node]) -> Packing:
+    """Adds to `leaves`. `at` has a position for each listed axis."""
+    parts: list[str | Packing] = []
+    for term in bundle.parts:
         if term.bundle:
-            layouts.append(layout_of(scope, term.bundle, at, leaves))
+            parts.append(packing_of(term.bundle, at, leaves))
             continue
         value = const(term.values[at[term.axis]]) if term.values else term.python
         leaves.append(term.node if value is None else value)
-        layouts.append(calls.ROWS if value is None else calls.VALUE)
-    return container, keys, tuple(layouts)
+        parts.append(ROWS if value is None else VALUE)
+    return Packing(bundle.container, bundle.keys, tuple(parts))
 
 
 def _constants(positions: dict[Any, int]) -> dict[Any, Node]:

@@ -27,7 +27,7 @@ def _match(general: t.Call, call: t.Call) -> tuple[Node, ...] | None:
 
 def _likeness(call: t.Call) -> tuple[object, ...]:
     """Equal for calls of which one may hold the other's rows."""
-    return call.model, call.layout, *[leaf.source if isinstance(leaf, t.Select) else leaf for leaf in call.leaves]
+    return call.model, call.packing, *[leaf.source if isinstance(leaf, t.Select) else leaf for leaf in call.leaves]
 
 
 def share_tables(roots: tuple[Node, ...], usage: Usage) -> tuple[Node, ...]:

@@ -19,7 +19,7 @@ _MASKED = -1e4  # in place of minus infinity: it still masks an attention score,
 
 
 class Guarded(NamedTuple):
-    """Heads the layout of a call under a guard. Its first leaves are the masks that this says it has."""
+    """Describes a call under a guard, whose first leaves are the masks that this says it has."""
 
     has_rows: bool  # a flag for each row, true if it must stay as it is
     has_steps: bool  # for each row, a flag for each position of its output that is read, as along a sequence

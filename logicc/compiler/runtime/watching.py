@@ -14,6 +14,7 @@ from torch import Tensor
 from logicc import torch_internals as internals
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.execution import is_exporting
+from logicc.compiler.runtime.packing import Packing
 from logicc.compiler.tracing import PlanOutdated
 from logicc.grounding import layers
 from logicc.grounding.few_rows import gathering_norms
@@ -21,26 +22,26 @@ from logicc.grounding.mixing import Habits, watched
 from logicc.grounding.models import Function, Model
 from logicc.grounding.undisturbed import leaving_no_mark
 
-Run = Callable[[Model, Any, Sequence[Any]], Any]  # of a model, a layout and the leaves
+Run = Callable[[Model, Packing, Sequence[object]], object]  # the last are the leaves
 
 
-def run_watched(run: Run, model: Model, layout: Any, leaves: Sequence[Any], ruled_out: Habits) -> Any:
+def run_watched(run: Run, model: Model, packing: Packing, leaves: Sequence[object], ruled_out: Habits) -> object:
     """The call itself is watched where it can be, and otherwise a trial on made-up rows."""
     if torch.compiler.is_compiling():
-        _tried(run, model, layout, ruled_out[0], ruled_out[1], *[_described(leaf) for leaf in leaves])
-        return run(model, layout, leaves)
+        _tried(run, model, packing, ruled_out[0], ruled_out[1], *[_described(leaf) for leaf in leaves])
+        return run(model, packing, leaves)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     is_shared = is_distributed()  # all ranks must come to one answer in the same call, whatever rows they have
     state = _state(model, ruled_out, is_shared or any(len(x) > 1 for x in tensors))
     if state in model.watched:
-        return run(model, layout, leaves)
+        return run(model, packing, leaves)
     is_plain = all(map(internals.holds_its_values, tensors))
     if is_shared or not is_plain or any(map(layers.hides_operations, model.modules())):
-        _tried(run, model, layout, *ruled_out, *map(_described, leaves))
-        return run(model, layout, leaves)
+        _tried(run, model, packing, *ruled_out, *map(_described, leaves))
+        return run(model, packing, leaves)
     leaves = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in leaves]
     habits, result = watched(
-        lambda: run(model, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], ruled_out
+        lambda: run(model, packing, leaves), [x for x in leaves if isinstance(x, Tensor)], ruled_out
     )
     _learn(model, state, habits, ruled_out)
     return result
@@ -71,15 +72,17 @@ def _described(leaf: Any) -> tuple[Any, ...]:
 
 
 @internals.constant_in_graphs
-def _tried(run: Run, model: Model, layout: Any, mixes_rows: bool, reads_nan: bool, *leaves: tuple[Any, ...]) -> bool:
+def _tried(
+    run: Run, model: Model, packing: Packing, mixes_rows: bool, reads_nan: bool, *leaves: tuple[Any, ...]
+) -> bool:
     ruled_out = Habits(mixes_rows, reads_nan)
     state = _state(model, ruled_out, True)
     if state not in model.watched:
-        _learn(model, state, _trial(run, model, layout, leaves), ruled_out)
+        _learn(model, state, _trial(run, model, packing, leaves), ruled_out)
     return True
 
 
-def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, ...]]) -> Habits:
+def _trial(run: Run, model: Model, packing: Packing, described: Sequence[tuple[Any, ...]]) -> Habits:
     bare = Function(layers.unwrapped(model.model), inputs=model.inputs)
     if any(map(internals.is_data_parallel, bare.modules())):
         return Habits(mixes_rows=True)
@@ -90,6 +93,8 @@ def _trial(run: Run, model: Model, layout: Any, described: Sequence[tuple[Any, .
             for shape, *rest in described
         ]
         try:
-            return watched(lambda: run(bare, layout, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at)[0]
+            return watched(lambda: run(bare, packing, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at)[
+                0
+            ]
         except Exception:  # whatever made-up rows do to it, nothing is proved
             return Habits(mixes_rows=True)

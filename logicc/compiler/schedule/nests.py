@@ -105,6 +105,7 @@ def without_idle_tables(roots: tuple[Node | None, ...]) -> tuple[Node | None, ..
         is_walked = all(isinstance(index, Axis | t.Offset) for index in own[0].indices)
         if (
             is_walked
+            and isinstance(table, Table)
             and table.trained
             and all(load.indices == own[0].indices for load in own)
             and _is_elementwise(table)

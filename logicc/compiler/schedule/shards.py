@@ -43,7 +43,7 @@ def local_calls(roots: tuple[Node, ...]) -> tuple[Node, ...]:
             call = node.call
             dim, axis = next((dim, axis) for dim, axis in enumerate(call.dims) if isinstance(axis.size, Total))
             local, leaves = on_own_rows(substitute(call.leaves, done), axis)
-            own = t.Call(call.model, (*call.dims[:dim], local, *call.dims[dim + 1 :]), call.layout, leaves)
+            own = t.Call(call.model, (*call.dims[:dim], local, *call.dims[dim + 1 :]), call.packing, leaves)
             done[node] = t.gathered(t.Output(own, *node.fields[1:]), axis.size.children[0], dim)
     return substitute(roots, done)
 

@@ -19,9 +19,7 @@ from logicc.compiler.ir import build as b
 from logicc.compiler.ir.build import Guard
 from logicc.compiler.ir.nodes import Axes, Fold, Op, Region
 from logicc.compiler.normal.joins import mean_matches
-from logicc.compiler.runtime.calls import guarded_layout
 from logicc.compiler.runtime.kernels import kept_cases
-from logicc.compiler.runtime.overwriting import Guarded
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.semantics.rolling import Rolling, Weighted
 from logicc.errors import LimitError
@@ -90,11 +88,13 @@ def _fewer(cases: Tensor) -> int:
 
 def _without_row_mask(count: Node, node: Node, visit: Callable[[Any], Any]) -> Node | None:
     """A call on the kept cases has no rows to overwrite."""
-    guarded = node.layout[0] if isinstance(node, t.Call) and any(axis.size is count for axis in node.dims) else None
-    if not (isinstance(node, t.Call) and isinstance(guarded, Guarded) and guarded.has_rows and len(node.dims) == 1):
+    if not (isinstance(node, t.Call) and [axis.size for axis in node.dims] == [count]):
         return None
-    layout = guarded_layout(guarded._replace(has_rows=False), node.layout[2][-1])
-    return t.Call(node.model, node.dims, layout, visit(node.leaves[1:]))
+    guarded = node.packing.guarded
+    if not (guarded and guarded.has_rows):
+        return None
+    packing = node.packing._replace(guarded=guarded._replace(has_rows=False))
+    return t.Call(node.model, node.dims, packing, visit(node.leaves[1:]))
 
 
 class Walker:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from logicc.compiler.graph.nodes import Node, axes_of
+from logicc.compiler.graph.nodes import AxisSet, Node, axes_of
 from logicc.compiler.graph.tensors import Axis
 from logicc.compiler.runtime.site import Site
 
@@ -39,7 +39,7 @@ class Total(Quantity):
     body: Node
     site: Site
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - frozenset(self.over)
 
 

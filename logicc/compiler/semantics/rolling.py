@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Comparison, Connective, Shown
-from logicc.compiler.graph.nodes import Node, axes_of, grouped
+from logicc.compiler.graph.nodes import AxisSet, Node, axes_of, grouped
 from logicc.compiler.graph.normal_forms import Distance, Gate
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.ir.build import new_axis
@@ -47,7 +47,7 @@ class Network(Node):
     pieces: tuple[tuple[Axis, Node], ...]
     own: Axis | None
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return axes_of(self.children) - {self.own, *[axis for axis, _ in self.pieces]}
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import Node, remembered, substitute
+from logicc.compiler.graph.nodes import AxisSet, Node, remembered, substitute
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import (
@@ -47,7 +47,7 @@ class Tiles(Inner):
     step: int
     body: Node
 
-    def free_axes(self) -> frozenset[Any]:
+    def free_axes(self) -> AxisSet:
         return self.body.axes - {self.first} | {self.axis}
 
 
