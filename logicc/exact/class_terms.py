@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -100,7 +99,6 @@ def _target(
     if max((*radices, 1)) > limits.diagram_nodes or max(map(abs, factors)) >= 2**62:
         raise too_large("The gap between two coefficients")
 
-    @lru_cache(8)
     def top_range(*sizes: int) -> tuple[int, int]:
         reaches = [coefficient * (size - 1) for coefficient, size in zip(coefficients, sizes)]
         low, high = (sum(extreme(reach, 0) for reach in reaches) - bound for extreme in (min, max))
