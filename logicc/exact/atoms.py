@@ -93,8 +93,9 @@ def variables(
     def find(case: Case) -> list[tuple[int, int]]:
         ground, size, found = case.ground, case.value(values), []
         for choices in itertools.product(*[option(case) for option in options]):
-            variable = ground.variable((family.number, tuple([index for index, _ in choices])), size)
-            found.append((variable, ground.junction("and", [condition for _, condition in choices])))
+            position, conditions = zip(*choices) if choices else ((), ())
+            is_read = conditions[0] if len(conditions) == 1 else ground.junction("and", conditions)
+            found.append((ground.variable((family.number, position), size), is_read))
         return found
 
     return find

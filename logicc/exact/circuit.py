@@ -62,8 +62,8 @@ def needed(sums: Sums) -> list[int]:
     return sorted(wanted - {0, 1})
 
 
-def leaves_of(sums: Sums) -> list[Weight | Factor]:
-    leaves = [sums.leaves[term] for term in needed(sums) if term in sums.leaves]
+def leaves_of(sums: Sums, terms: list[int]) -> list[Weight | Factor]:
+    leaves = [sums.leaves[term] for term in terms if term in sums.leaves]
     return [leaf for leaf in leaves if not isinstance(leaf, Carried)]
 
 
@@ -76,13 +76,14 @@ class _Rows:
         self.first_fixed = first = self.starts[self.fixed_blocks]
         self.starts[self.fixed_blocks :] = [_IN_STEP + start - first for start in self.starts[self.fixed_blocks :]]
         self.first_in_step = self.starts[-1] + states
+        self.is_chain = states > 0
         self.fixed: list[Pairs] = []
         self.step: list[Pairs] = []
         self.sets: dict[tuple[int, Values], int] = {}
 
     def add(self, pairs: Pairs) -> int:
         """What is the same in all steps is computed once."""
-        if max(map(max, pairs)) < _IN_STEP:
+        if not self.is_chain or max(map(max, pairs)) < _IN_STEP:
             self.fixed.append(pairs)
             return self.first_fixed + len(self.fixed) - 1
         self.step.append(pairs)
@@ -109,13 +110,12 @@ class _Rows:
         return self.sets[first, values]
 
 
-def laid_out(sums: Sums, feeds: Feeds) -> Circuit:
+def laid_out(sums: Sums, terms: list[int], feeds: Feeds) -> Circuit:
     rows, row_of = _Rows(feeds, len(sums.states)), {0: 0, 1: 1}
 
     def pairs_of(term: int) -> Pairs:
         return tuple([(row_of[a], row_of[b]) for a, b in sums.terms[term]]) or ((row_of[term], ONE),)
 
-    terms = needed(sums)
     read = {factor for term in terms for pair in sums.terms[term] for factor in pair}
     for term in terms:  # a result that nothing else reads only needs its row at the end
         if term in sums.leaves:

@@ -82,9 +82,11 @@ class Compilation:
         every = [*hard, *[score for score in scores if score != TRUE]]
         # Evidence has one value in each row, so parts that share nothing else are still independent.
         scopes = [ground.scope(formula) for formula in every]
-        predicted = [tuple([v for v in scope if v not in ground.evidence]) or scope for scope in scopes]
+        predicted = scopes
+        if ground.evidence:
+            predicted = [tuple([v for v in scope if v not in ground.evidence]) or scope for scope in scopes]
         terms = []
-        for part in structure.independent_parts(predicted if ground.evidence else scopes):
+        for part in structure.independent_parts(predicted):
             own = [every[i] for i in part if i < len(hard)], [every[i] for i in part if i >= len(hard)]
             terms.append(self.connected(*own, [scopes[i] for i in part]))
             if terms[-1] == ZERO:

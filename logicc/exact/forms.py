@@ -12,7 +12,7 @@ from torch import Tensor
 from logicc.compiler.tracing import Cache
 from logicc.exact import solver
 from logicc.exact.chains import LETTER, Chain
-from logicc.exact.circuit import Circuit, laid_out, leaves_of
+from logicc.exact.circuit import Circuit, laid_out, leaves_of, needed
 from logicc.exact.feeds import Feeds, Shape, flat_index
 from logicc.exact.sums import Sums
 from logicc.exact.variables import SCORE, Family, Key
@@ -56,8 +56,9 @@ class Form:
         if self.model:
             return Layout(Feeds(self.model.leaves(), self.families, shapes, key[1]), None)
         assert self.sums is not None
-        feeds = Feeds(leaves_of(self.sums), self.families, shapes, key[1])
-        return Layout(feeds, laid_out(self.sums, feeds))
+        terms = needed(self.sums)
+        feeds = Feeds(leaves_of(self.sums, terms), self.families, shapes, key[1])
+        return Layout(feeds, laid_out(self.sums, terms, feeds))
 
 
 @dataclass(eq=False)

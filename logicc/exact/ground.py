@@ -172,7 +172,8 @@ class Ground:
             elif kind == "linear":
                 scope = tuple([variable for variable, _ in first])
             else:
-                inner = [variable for part in first for variable in self.scope(part)]
+                known = self._scopes
+                inner = [variable for part in first for variable in known.get(part) or self.scope(part)]
                 scope = tuple(dict.fromkeys([*rest[0], *inner] if kind == "table" else inner))
             self._scopes[formula] = scope
         return scope
@@ -253,6 +254,8 @@ def restriction(ground: Ground, domains: Mapping[int, Values]) -> Rewriting:
 def propagated(ground: Ground, formulas: Iterable[int]) -> list[int] | None:
     """The conjuncts, simplified by all that those over one variable imply. None if that shows a conflict."""
     constraints = dict.fromkeys(fresh := ground.conjuncts(formulas))
+    if not any(ground.entries[formula][0] in ("in", "false") for formula in fresh):
+        return fresh
     domains: dict[int, Values] = {}
     users: dict[int, list[int]] = {}
     while fresh:

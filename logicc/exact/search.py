@@ -26,7 +26,7 @@ class Place:
         self.states: dict[State, None] = {}
         self.explored = 0
         self.terms: dict[State, int] = {}
-        self.busy: Place = self  # the next place that has work even in a state with no node there
+        self.busy: Place | None = None  # the next one that has work even in a state with no node there, if not this
 
 
 Move = tuple[Values, Place, State, tuple[int, ...]]  # where some values lead, and the factors that they make due
@@ -110,38 +110,37 @@ class Search:
         self.choices = [self.choice(level) for level in range(len(self.children))]
         forks: dict[int, list[Place]] = {}
 
-        def joined(levels: Sequence[int]) -> Place:
-            if len(levels) == 1:
-                return self.choices[levels[0]]
-            fork, half = Fork(self.firsts[levels[0]]), len(levels) // 2
-            forks.setdefault(levels[0], []).append(fork)
-            fork.left, fork.right = joined(levels[:half]), joined(levels[half:])
-            return fork
-
         end = Place(self.firsts[len(self.children)])
         for choice, below in zip(self.choices, self.children):
-            choice.below = joined(below) if below else end
+            choice.below = self.joined(below, forks) if below else end
         self.places = [place for choice in self.choices for place in (*forks.get(choice.level, ()), choice)]
         evidence, order = self.diagram.ground.evidence, self.diagram.order
         for choice in reversed(self.choices):  # the weights of evidence add up to 1, so a path may skip it
             if order[choice.level] in evidence and choice.level not in self.starting:
-                choice.busy = choice.below.busy
+                choice.busy = choice.below.busy or choice.below
         return end
 
-    def choice(self, level: int) -> Choice:
-        diagram, first, numbers = self.diagram, self.firsts[level + 1], self.numbers
+    def joined(self, levels: Sequence[int], forks: dict[int, list[Place]]) -> Place:
+        if len(levels) == 1:
+            return self.choices[levels[0]]
+        fork, half = Fork(self.firsts[levels[0]]), len(levels) // 2
+        forks.setdefault(levels[0], []).append(fork)
+        fork.left, fork.right = self.joined(levels[:half], forks), self.joined(levels[half:], forks)
+        return fork
 
-        def branches(node: int) -> Branches:
-            return [
-                (values, (1 << numbers[child] - first, ()) if child in numbers else (0, (child,) * (child != TRUE)))
+    def choice(self, level: int) -> Choice:
+        diagram, first, last, numbers = self.diagram, self.firsts[level], self.firsts[level + 1], self.numbers
+        edges = [
+            [
+                (values, (1 << numbers[child] - last, ()) if child in numbers else (0, (child,) * (child != TRUE)))
                 for values, child in diagram.edges[node]
             ]
-
-        opening: Branches = [(self.domains.get(level, diagram.every[level]), (0, ()))]
-        own = [branches(node) for node in self.nodes[self.firsts[level] : first]]
-        return Choice(
-            self.firsts[level], level, own, _together([opening, *map(branches, self.starting.get(level, ()))])
-        )
+            for node in (*self.nodes[first:last], *self.starting.get(level, ()))
+        ]
+        own, opening = edges[: last - first], edges[last - first :]
+        if not opening or level in self.domains:
+            opening.append([(self.domains.get(level, diagram.every[level]), (0, ()))])
+        return Choice(first, level, own, _together(opening))
 
     def state_of(self, nodes: Iterable[int]) -> State:
         return sum([1 << self.numbers[node] for node in set(nodes)])
@@ -172,7 +171,7 @@ class Search:
             branches = known[own] if own in known else place.branches_of(own)
             moves = []
             for values, (nodes, factors) in branches:
-                if below.busy is below:
+                if below.busy is None:
                     reached[following := rest | nodes] = None
                     moves.append((values, below, following, factors))
                 else:
@@ -182,7 +181,7 @@ class Search:
 
     def entered(self, place: Place, state: State) -> tuple[Place, State]:
         """The first place from here on that has work to do, and the state as it counts it."""
-        target = place.busy
+        target = place.busy or place
         if state:
             number = place.first + (state & -state).bit_length() - 1
             if number < target.first:

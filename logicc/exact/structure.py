@@ -93,7 +93,7 @@ def as_tree(order: Sequence[int], scopes: Scopes) -> tuple[list[int], list[list[
     rank = {variable: place for place, variable in enumerate(order)}
     later: list[list[int]] = [[] for _ in order]
     for scope in scopes:
-        for first, second in itertools.pairwise(sorted([rank[variable] for variable in scope])):
+        for first, second in itertools.pairwise(sorted(map(rank.__getitem__, scope))):
             later[first].append(second)
     tops = list(range(len(order)))
     children: list[list[int]] = [[] for _ in order]
