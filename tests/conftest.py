@@ -46,6 +46,8 @@ def driver():
 def device(request):
     """The --device option."""
     name = request.config.getoption("--device")
+    if name != "cpu" and request.node.get_closest_marker("cpu_only"):
+        pytest.skip("is about the kernels for CPUs")
     if name == "emulated":
         request.getfixturevalue("driver")
     if name in ("cpu", "emulated") or "driver" in request.fixturenames:

@@ -228,7 +228,8 @@ def padded(name: str, members: Sequence[Array], filler: float = 0) -> Column:
         kept = kept[..., None] & (torch.arange(largest[dim]) < length.view(-1, *[1] * (dim + 1)))
     entries = torch.cat([row.flatten(0, ragged - 1) for row in rows] if ragged > 1 else rows or [like]).to(dtype)
     values = entries.new_full((kept.numel(), *largest[ragged:]), filler)
-    values = values.index_copy_(0, kept.flatten().nonzero()[:, 0].to(values.device), entries)
+    places = kept.flatten().nonzero()[:, 0].to(values.device, non_blocking=values.is_cuda)
+    values = values.index_copy_(0, places, entries)
     return Column(values.view(len(rows), *largest), lengths=tuple(lengths))
 
 

@@ -22,6 +22,7 @@ from logicc.compiler.render.cuda import driver as real_driver
 from logicc.compiler.render.cuda import emitter
 from logicc.compiler.render.cuda import teams as cuda_teams
 from logicc.compiler.schedule import teams
+from logicc.programs import Program
 
 PTXAS = shutil.which("ptxas")
 
@@ -309,6 +310,16 @@ def test_a_graph_takes_a_join_for_the_edges_of_its_warm_up(driver):
     with driver.capturing():
         torch.testing.assert_close(loss(**values), expected)
         assert loss(**values | {"E": values["E"].flip(0)}).isnan()
+
+
+def test_a_graph_refuses_what_must_wait(driver):
+    near = lc.Predicate(lambda a, b: (a * b).sum(-1), activation="sigmoid")
+    known = torch.rand(40, 40) < 0.1
+    pairs = lc.logic_to_loss("forall i, j where M(i, j): Near(X[i], X[j])", {"Near": near})
+    paths = Program("path(X,Y) :- edge(X,Y). path(X,Z) :- path(X,Y), edge(Y,Z).").layer()
+    for call in (lambda: pairs(X=logits(40, 2), M=known), lambda: paths(edge=known[:3, :3])):
+        with driver.capturing(), pytest.raises(lc.LogicError, match="CUDA graph"):
+            call()
 
 
 def test_the_indices_of_a_models_inputs_are_checked_by_a_kernel(driver):

@@ -140,6 +140,7 @@ def test_every_float_at_every_width_of_vector(dtype, vector_bytes, watch, limits
         assert check(loss, bindings(rules, 33, 17, dtype, kind, layout), watch, limits, tolerance)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("number", "name"), list(enumerate(RULES)))
 def test_threads_give_one_result_in_any_order(number, name, watch, limits, monkeypatch):
     call, values = list(calls_of(RULES[name]).values())[(3, 0, 3, 1)[number % 4]], bindings(RULES[name], 37, 19)
@@ -219,6 +220,7 @@ def test_integers_that_a_processor_cannot_divide(watch, limits):
         rule(a=least, c=torch.arange(17))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("name", ["neighbours", "best", "scan", "count", "terms", "rolled"])
 def test_a_new_batch_size_or_length_compiles_nothing(name, watch):
     loss = lc.logic_to_loss(RULES[name], SYMBOLS)
