@@ -317,7 +317,7 @@ def test_a_graph_refuses_what_must_wait(driver):
     known = torch.rand(40, 40) < 0.1
     pairs = lc.logic_to_loss("forall i, j where M(i, j): Near(X[i], X[j])", {"Near": near})
     paths = Program("path(X,Y) :- edge(X,Y). path(X,Z) :- path(X,Y), edge(Y,Z).").layer()
-    for call in (lambda: pairs(X=logits(40, 2), M=known), lambda: paths(edge=known[:3, :3])):
+    for call in (lambda: pairs(X=logits(1, 40, 2), M=known[None]), lambda: paths(edge=known[:3, :3])):
         with driver.capturing(), pytest.raises(lc.LogicError, match="CUDA graph"):
             call()
 
