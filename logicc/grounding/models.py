@@ -161,10 +161,8 @@ class Model(nn.Module):
         return combines_inputs or not list(self.parameters())
 
     def _forward_pass(self, *inputs: Any) -> Any:
-        model: Any = self._modules.get("model")
-        if model is None:
-            model = self.model
-        elif type(layers.ending(model)) is str:
+        model = self._callable()
+        if "model" in self._modules and type(layers.ending(model)) is str:
             return layers.scores(model, *inputs)
         if self.keywords and len(inputs) == 1 and type(inputs[0]) is dict and self._takes_as_keywords(inputs[0]):
             # As in Hugging Face's Trainer, a column that the model has no use for is dropped.
