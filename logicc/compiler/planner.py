@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -28,7 +28,8 @@ from logicc.compiler.resolve.scope import LengthMismatch
 from logicc.compiler.resolve.subsumption import share_tables
 from logicc.compiler.runtime import columns
 from logicc.compiler.runtime.collectives import is_distributed
-from logicc.compiler.runtime.signature import Inputs, Mode
+from logicc.compiler.runtime.entries import Part
+from logicc.compiler.runtime.signature import Inputs, Key, Mode
 from logicc.compiler.schedule.shards import local_calls
 from logicc.compiler.semantics.meanings import Meanings
 from logicc.compiler.tracing import Cache, PlanOutdated
@@ -40,6 +41,8 @@ _KEPT_PLANS = 64
 # What to compute: a function of (goal, meanings, *options) that gives a whole value or a quantity, and those options.
 Request = tuple[Any, ...]
 Member = tuple[Definition, Mapping[str, Model]]
+Runners = dict[Hashable, Node]  # the plan's input for each callable
+Join = Callable[[Meanings, Sequence[Any]], Node]  # makes one result of the members' results
 
 
 @dataclass
@@ -59,49 +62,35 @@ class Goal:
         return Normaliser(self.operators, self.definition.backend.scale)
 
 
-def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins_in_operator: bool = True) -> Plan:
+def build_plan(members: Sequence[Member], key: Key, lenient: bool = False, joins_in_operator: bool = True) -> Plan:
+    """A `lenient` plan allows for names that are not bound."""
     mode, join, *parts = key
     mode, usage = Mode(*mode)._replace(validates=any(own.validates for own, _ in members)), Usage()
     with building({}):
-        runners: dict[Any, Any] = {}
-        goals = []
-        for (definition, models), part in zip(members, parts):
-            entries = {name: entry for name, entry in zip(definition.names, part.entries) if entry}
-            environment = definition.environment(models, part.first_slot, runners, entries, lenient)
-            rules = definition.resolve(environment, usage)
-            conditions = Conditions(definition.predicted(environment))
-            weights = _weights(definition, part.weights_slot)
-            environment.symbols = {}  # a plan must not keep models alive
-            goals.append(Goal(definition, environment, rules, definition.backend.operators(), conditions, weights))
-        roots = share_tables(_formulas(goals), usage)
+        runners: Runners = {}
+        goals = [_resolved(member, part, runners, usage, lenient) for member, part in zip(members, parts)]
         wants_every_row = any(getattr(part.request[0], "wants_every_row", False) for part in parts)
-        by_runner = {runners[model.identity()]: model for _, own in members[::-1] for model in [*own.values()][::-1]}
-        row_guards = [len(rule.rows) for goal in goals for rule in goal.rules]
-        roots = with_guarded_inputs(roots, row_guards, usage, by_runner, wants_every_row)
         is_sharded = any(definition.sharded for definition, _ in members) and is_distributed()
-        rewritten, checks = iter(local_calls(roots) if is_sharded else roots), list[Node]()
-        joins = Joins(usage, keeps_equations=mode.is_transformed)
+
+        roots = share_tables(_formulas(goals), usage)
+        row_guards = [len(rule.rows) for goal in goals for rule in goal.rules]
+        roots = with_guarded_inputs(roots, row_guards, usage, _first_models(members, runners), wants_every_row)
+        roots = local_calls(roots) if is_sharded else roots
+
         # Sorting reads values, which in a compiled graph only an operator can, and a model runs outside it.
         has_operators = _has_operators(goals, mode)
         may_sort = not mode.traced or mode.is_transformed or has_operators and joins_in_operator and not usage.calls
+        may_join = may_sort and not (mode.device.type == "meta" or lenient)
+        joins, remaining, checks = Joins(usage, keeps_equations=mode.is_transformed), iter(roots), list[Node]()
         for goal in goals:
-            may_join = may_sort and not (mode.device.type == "meta" or lenient)
             joins.is_exact = bool(goal.operators.exact or wants_every_row)
-            counts = VaryingCounts(goal.definition.ceiling, mode.traced)
-            for position, rule in enumerate(goal.rules):
-                node, *rows = islice(rewritten, 1 + len(rule.rows))
-                formulas = (goal.conditions.decided(node) if position < len(goal.definition.rules) else node, *rows)
-                formulas = joins.rewritten(formulas, bool(rows)) if may_join else formulas
-                formulas = counts.rewritten(formulas) if usage.has_varying_count else formulas
-                goal.rules[position] = replace(rule, node=formulas[0], rows=formulas[1:])
-            checks += [] if lenient else counts.checks
+            checks += _rewrite_rules(goal, remaining, joins if may_join else None, usage, mode)
+
         meanings = Meanings(_formulas(goals), usage, mode, is_sharded)
-        for goal in goals:
-            goal.rules, goal.scores = goal.rules[: len(goal.definition.rules)], goal.rules[len(goal.definition.rules) :]
-        meanings.checks += checks
+        meanings.checks += [] if lenient else checks
         meanings.notes.update(joins.notes)
-        nodes = [ask(goal, meanings, *options) for goal, (ask, *options) in zip(goals, [own.request for own in parts])]
-        root = join(meanings, nodes) if join else meanings.whole(nodes[0])
+        root = _answer(goals, [part.request for part in parts], join, meanings)
+
         # What is past a limit is refused before any model runs.
         checks = [*meanings.walker.limits, *dict.fromkeys(meanings.checks)]
         operators: dict[Node, Sequence[Node]] = dict.fromkeys(meanings.real_regions if has_operators else (), ())
@@ -112,6 +101,48 @@ def build_plan(members: Sequence[Member], key: Any, lenient: bool = False, joins
         plan = Plan([*checks, root], mode, (), meanings.plain_term, operators)
         plan.notes, plan.goals = meanings.notes, goals
         return plan
+
+
+def _resolved(member: Member, part: Part, runners: Runners, usage: Usage, lenient: bool) -> Goal:
+    definition, models = member
+    entries = {name: entry for name, entry in zip(definition.names, part.entries) if entry}
+    environment = definition.environment(models, part.first_slot, runners, entries, lenient)
+    rules = definition.resolve(environment, usage)
+    conditions = Conditions(definition.predicted(environment))
+    weights = _weights(definition, part.weights_slot)
+    environment.symbols = {}  # a plan must not keep models alive
+    return Goal(definition, environment, rules, definition.backend.operators(), conditions, weights)
+
+
+def _first_models(members: Sequence[Member], runners: Runners) -> dict[Node, Model]:
+    """For each callable's input to the plan, the first of the models that share it."""
+    found: dict[Node, Model] = {}
+    for _, models in members:
+        for model in models.values():
+            found.setdefault(runners[model.identity()], model)
+    return found
+
+
+def _rewrite_rules(goal: Goal, roots: Iterator[Node], joins: Joins | None, usage: Usage, mode: Mode) -> list[Node]:
+    """Give each rule its formulas from `roots`, with conditions, joins and counts worked out. Returns their checks."""
+    counts = VaryingCounts(goal.definition.ceiling, mode.traced)
+    for position, rule in enumerate(goal.rules):
+        node, *rows = islice(roots, 1 + len(rule.rows))
+        is_score = position >= len(goal.definition.rules)
+        formulas = (node if is_score else goal.conditions.decided(node), *rows)
+        formulas = joins.rewritten(formulas, bool(rows)) if joins else formulas
+        formulas = counts.rewritten(formulas) if usage.has_varying_count else formulas
+        goal.rules[position] = replace(rule, node=formulas[0], rows=formulas[1:])
+    return counts.checks
+
+
+def _answer(goals: Sequence[Goal], requests: Sequence[Request], join: Join | None, meanings: Meanings) -> Node:
+    """What the call returns."""
+    for goal in goals:
+        rules = len(goal.definition.rules)
+        goal.rules, goal.scores = goal.rules[:rules], goal.rules[rules:]
+    nodes = [ask(goal, meanings, *options) for goal, (ask, *options) in zip(goals, requests)]
+    return join(meanings, nodes) if join else meanings.whole(nodes[0])
 
 
 def _weights(definition: Definition, slot: int | None) -> list[Any]:
@@ -150,7 +181,7 @@ def plan_cache() -> Cache:
     return Cache(_KEPT_PLANS)
 
 
-def run(cache: Cache, owner: Any, key: Any, inputs: Inputs) -> Any:
+def run(cache: Cache, owner: object, key: Key, inputs: Inputs) -> Any:
     """`owner._build(key)` makes the plan if it is not in the cache."""
     try:
         return cache.get(owner, key, inputs.compiling).run(inputs.values)[-1]

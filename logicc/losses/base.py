@@ -10,10 +10,11 @@ from torch import nn
 
 from logicc.compiler import planner
 from logicc.compiler.definition import Definition, trainable
+from logicc.compiler.plan import Plan
 from logicc.compiler.planner import Member, Request
 from logicc.compiler.runtime.collectives import is_distributed
 from logicc.compiler.runtime.entries import Entry, ListedEntry, NumberEntry, Part, TensorEntry, ValueEntry
-from logicc.compiler.runtime.signature import Inputs, holds_tensors
+from logicc.compiler.runtime.signature import Inputs, Key, holds_tensors
 from logicc.compiler.tracing import entry_of_its_own, until_planned_right
 from logicc.data.reader import Reader
 from logicc.grounding.storage import Storage, endings, refuse_lost_tables
@@ -62,7 +63,7 @@ class Planned(nn.Module):
         """Whether torch.compile must run this as it is. Ranks exchange their sizes, which no graph can hold."""
         raise NotImplementedError
 
-    def _build(self, key: Any) -> Any:
+    def _build(self, key: Key) -> Plan:
         return planner.build_plan(self._members(), key)
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from logicc.compiler import planner, reruns
 from logicc.compiler.definition import LOSS_OPTIONS
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.planner import Member
+from logicc.compiler.planner import Join, Member
 from logicc.compiler.resolve.environment import ONE_INPUT
 from logicc.compiler.runtime.execution import is_traced, sent
 from logicc.compiler.runtime.signature import Inputs, Key
@@ -137,7 +137,7 @@ class CombinedLoss(Planned):
                 raise LogicError(f"The weight of {name} must be a number, an nn.Parameter or a Multiplier.")
             self.losses[name], self.weights[name] = loss, weight
 
-    def _check_names(self, given: Any, what: str) -> None:
+    def _check_names(self, given: Iterable[str], what: str) -> None:
         for name in given:
             if name not in self.names:
                 raise LogicError(f"The {what} name {name!r}, which is not a loss. {suggestion(name, self.names)}")
@@ -151,7 +151,7 @@ class CombinedLoss(Planned):
     def _key(
         self,
         inputs: Inputs,
-        join: Any,
+        join: Join,
         bindings: Mapping[str, Any],
         options: dict[str, Any],
         counted: Sequence[str] = (),
@@ -202,7 +202,7 @@ class CombinedLoss(Planned):
 
     def _run(
         self,
-        join: Any,
+        join: Join,
         bindings: Mapping[str, Any],
         options: dict[str, Any],
         counted: Sequence[str] = (),
@@ -272,12 +272,12 @@ def _as_tensor(shares: Sequence[float], dtype: torch.dtype, device: torch.device
     return sent(torch.tensor(shares, dtype=dtype), device)
 
 
-def _is_positional(name: Any, given: Any) -> bool:
+def _is_positional(name: str, given: object) -> bool:
     """Whether a member in the one-Predicate form was given its input, which for a model may be a dict."""
     return not isinstance(given, Mapping) or name == ONE_INPUT
 
 
-def _acting(weight: Any, like: Tensor) -> Tensor:
+def _acting(weight: float | Tensor | Multiplier, like: Tensor) -> Tensor:
     if isinstance(weight, float):
         return like.new_full((), weight)
     return (weight.value if isinstance(weight, Multiplier) else not_below_zero(weight.reshape(()))).to(like)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor
@@ -11,12 +12,13 @@ from logicc.compiler.graph.formulas import Quantifier
 from logicc.compiler.graph.nodes import Node, walk
 from logicc.compiler.ir.nodes import Region
 from logicc.compiler.ir.printer import printed
+from logicc.compiler.plan import Plan
 from logicc.compiler.planner import build_plan
 from logicc.compiler.render.regions import Runner
 from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.blocks import Step
 from logicc.compiler.runtime.entries import TensorEntry
-from logicc.compiler.runtime.signature import Inputs
+from logicc.compiler.runtime.signature import Inputs, Key
 from logicc.grounding.undisturbed import undisturbed
 from logicc.logic.tree import Expr
 
@@ -33,7 +35,7 @@ class Explanation(str):
 class _Names:
     """Short names for the axes, sizes and whole tensors of a plan."""
 
-    def __init__(self, variables: dict[Any, str], bindings: dict[int, str]) -> None:
+    def __init__(self, variables: dict[Hashable, str], bindings: dict[int, str]) -> None:
         self.variables, self.bindings = variables, bindings
         self.given: dict[Node, str] = {}
 
@@ -48,13 +50,10 @@ class _Names:
         if binding := self.of_binding(node):
             return binding
         if node not in self.given:
-            name = (
-                _label(node.tag, self.variables)
-                if isinstance(node, t.Axis)
-                else "n"
-                if isinstance(node, t.Size)
-                else "t"
-            )
+            if isinstance(node, t.Axis):
+                name = _label(node.tag, self.variables)
+            else:
+                name = "n" if isinstance(node, t.Size) else "t"
             taken = sum(other.rstrip("0123456789") == name for other in self.given.values())
             self.given[node] = name if isinstance(node, t.Axis) and not taken else f"{name}{taken + 1}"
         return self.given[node]
@@ -74,8 +73,8 @@ def _title(step: Step, bound: bool) -> str:
     return getattr(step.function, "__name__", type(step.function).__name__).strip("_").replace("_", " ")
 
 
-def _axis_names(plan: Any) -> dict[Any, str]:
-    names: dict[Any, str] = {}
+def _axis_names(plan: Plan) -> dict[Hashable, str]:
+    names: dict[Hashable, str] = {}
     for node in walk(rule.node for goal in plan.goals for rule in goal.rules):
         for shown in node.shown if isinstance(node, Quantifier) else ():
             for axis in shown.axes & set(node.over):  # type: ignore[attr-defined]
@@ -83,7 +82,7 @@ def _axis_names(plan: Any) -> dict[Any, str]:
     return names
 
 
-def _label(tag: Any, names: dict[Any, str]) -> str:
+def _label(tag: Hashable, names: dict[Hashable, str]) -> str:
     if isinstance(tag, tuple) and len(tag) == 2 and tag[1] == "cases":
         return f"kept_{_label(tag[0], names)}"
     return names.get(tag) or ("class" if isinstance(tag, int) else str(tag[0] if isinstance(tag, tuple) else tag))
@@ -93,12 +92,12 @@ def _head(expr: Expr) -> str:
     return str(expr.children[0] if expr.children else expr)
 
 
-def explain(owner: Any, key: Any, inputs: Inputs, bound: bool) -> Explanation:
+def explain(owner: Any, key: Key, inputs: Inputs, bound: bool) -> Explanation:
     plan = build_plan(owner._members(), key, lenient=not bound)
     shapes: dict[Step, str] = {}
     sizes: list[tuple[int, str]] = []
 
-    def observe(step: Step, result: Any) -> None:
+    def observe(step: Step, result: object) -> None:
         if isinstance(result, Tensor):
             shapes[step] = str(tuple(result.shape))
             if step.function is not kernels.shaped:  # which only passes a binding on

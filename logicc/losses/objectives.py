@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Known, Quantifier, quantifier
@@ -26,6 +28,8 @@ from logicc.errors import LogicError
 from logicc.exact import probability
 from logicc.tnorms.operators import BOUNDED_AND, PRODUCT, Aggregate
 
+# How a truth becomes a loss: by a name, by a callable among the plan's inputs, or by a t-norm's own function.
+Post = str | Node | Callable[[Tensor], Tensor]
 _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of the whole is the sum of the parts'
 _SCALAR_REDUCTIONS = ("sum", "mean", "batchmean")
 
@@ -83,11 +87,11 @@ class _Objective:
             return over_cases(forall, self.parts[0].axes, (), self.truth("none"), Site.NOWHERE)
         return all_rules(forall, self.over_batch(getattr(self.operators, quantify)), self.weights)
 
-    def losses(self, truths: Sequence[Node], weights: Sequence[float], post: Any) -> Node:
+    def losses(self, truths: Sequence[Node], weights: Sequence[float], post: Post) -> Node:
         """The weighted sum of the losses."""
         return _sum([Loss(truth, post) for truth in truths], weights)
 
-    def row_losses(self, parts: Sequence[_Part], post: Any) -> Node:
+    def row_losses(self, parts: Sequence[_Part], post: Post) -> Node:
         """The weighted sum of the losses in each row. A row that a rule leaves out costs that rule nothing."""
         totals = []
         for rows, group in grouped(parts, lambda part: part.rows).items():
@@ -95,7 +99,7 @@ class _Objective:
             totals.append(Total(once(), rows, total, Site.NOWHERE) if rows else total)
         return _sum(totals)
 
-    def conjuncts(self, post: Any) -> Iterator[_Part]:
+    def conjuncts(self, post: Post) -> Iterator[_Part]:
         """The rules, split wherever their conjuncts have different cases to take a mean over."""
         normaliser = self.goal.normaliser
         for rule, part in zip(self.rules, self.parts):
@@ -116,7 +120,7 @@ class _Objective:
             total = Per(total, scale)
         return total
 
-    def summed(self, parts: Sequence[_Part], post: Any, reduction: str | None) -> Node:
+    def summed(self, parts: Sequence[_Part], post: Post, reduction: str | None) -> Node:
         """The sum or a mean of the rows' own losses, each rule over its own batch."""
         totals = []
         for group in grouped(parts, lambda part: (part.batch, part.rows, part.quantifiers, part.truth.axes)).values():
@@ -147,7 +151,7 @@ class _Objective:
                     'count once in every row. Use per_rule(reduction="none"), or make it a loss of its own.'
                 )
 
-    def loss(self, quantify: str, reduction: str | None, post: Any) -> Node:
+    def loss(self, quantify: str, reduction: str | None, post: Post | None) -> Node:
         operators = self.operators
         aggregated = operators.aggregates_rules and self.goal.definition.is_set
         forall = Aggregate(operators.rows) if operators.rows and post is None else operators.forall
@@ -190,7 +194,7 @@ def satisfaction(goal: Goal, meanings: Meanings, quantify: str, in_logs: bool) -
     return by_row(meanings, quantity, shared_batch(goal)) if quantify == "none" else quantity
 
 
-def _post(post: str | int | None) -> Any:
+def _post(post: str | int | None) -> Post | None:
     """A number is the slot of a callable among the plan's inputs."""
     return t.Input(post) if isinstance(post, int) else post
 

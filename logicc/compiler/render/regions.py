@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -101,8 +101,8 @@ class Runner:
         has_kernels = not (mode.traced or is_plain or is_foreign or isinstance(region, Plain))
         self.target = targets.target_for(mode.device) if has_kernels else None
         self.kernels: list[Kernel] = []
-        self.launches: dict[Any, Launches | None] = {}
-        self.peaks: Any = None
+        self.launches: dict[Hashable, Launches | None] = {}
+        self.peaks: list[tuple[Axis, ...]] = []
         self.whole: Any = in_torch(self.for_torch, self.inputs) if mode.traced else None
         self.tiled: tuple[Any, Any] = None, None  # the latest sizes that needed tiles, and their block
         self.context: dict[Node, Any] = {t.Context("dtype"): mode.dtype, t.Context("device"): mode.device}
@@ -175,7 +175,7 @@ class Runner:
                 self.tiled = (budget, lengths), self.in_torch(region, self.inputs)
         return self.tiled[1]
 
-    def prepared(self, key: Any, values: Sequence[Any]) -> Launches | None:
+    def prepared(self, key: tuple[Any, ...], values: Sequence[Any]) -> Launches | None:
         """None if an index is outside its tensor, or a tensor is of a kind that kernels do not read."""
         are_ordinary = all(is_ordinary(value, self.mode.device) for value in values if isinstance(value, Tensor))
         with untraced(), building(self.table):
