@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
-
-from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.formulas import Known, Quantifier, quantifier
@@ -23,13 +21,11 @@ from logicc.compiler.runtime import kernels
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.schedule.shards import own_rows
 from logicc.compiler.semantics.meanings import Meanings
-from logicc.compiler.semantics.quantities import LogTruth, Loss, Per, Sum, Total, Truth
+from logicc.compiler.semantics.quantities import LogTruth, Loss, Per, Post, Sum, Total, Truth
 from logicc.errors import LogicError
 from logicc.exact import probability
 from logicc.tnorms.operators import BOUNDED_AND, PRODUCT, Aggregate
 
-# How a truth becomes a loss: by a name, by a callable among the plan's inputs, or by a t-norm's own function.
-Post = str | Node | Callable[[Tensor], Tensor]
 _ADDING = {"log": PRODUCT, "linear": BOUNDED_AND}  # under these, the loss of the whole is the sum of the parts'
 _SCALAR_REDUCTIONS = ("sum", "mean", "batchmean")
 

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+from torch import Tensor
 
 from logicc.compiler.graph.nodes import AxisSet, Node, axes_of
 from logicc.compiler.graph.tensors import Axis
 from logicc.compiler.runtime.site import Site
+
+# How a truth becomes a loss: "log", "linear", a callable among the plan's inputs, or a t-norm's own function.
+Post = str | Node | Callable[[Tensor], Tensor]
 
 
 class Quantity(Node):
@@ -23,7 +29,7 @@ class LogTruth(Truth):
 
 class Loss(Quantity):
     body: Node  # a normal form
-    post: str | Node  # "log", "linear", or the user's function of the truth
+    post: Post
 
 
 class Sum(Quantity):
