@@ -199,38 +199,46 @@ def _number(value: Array) -> float:
 
 def padded(name: str, members: Sequence[Array], filler: float = 0) -> Column:
     """Unequal rows as one tensor. Their first axis is ragged, and so is each up to the last that differs."""
-    if any(isinstance(member, list | tuple) and member and isinstance(member[0], str) for member in members):
+    are_tensors = set(map(type, members)) == {Tensor}
+    if not are_tensors and any(isinstance(own, list | tuple) and own and isinstance(own[0], str) for own in members):
         flat = _from_objects(name, [word for member in members for word in member or ()])
         if flat.present is not None:
             raise LogicError(f"A list in {name} has a missing value. Leave it out, or give it a name.")
         return padded(name, flat.values.split([len(member or ()) for member in members]))._replace(texts=flat.texts)
-    rows = [_row(name, row, member) for row, member in enumerate(members)]
-    like = next((row for row in rows if row.numel()), max(rows, key=Tensor.dim, default=torch.zeros(0)))
-    dtype = like.dtype
-    for row, member in enumerate(rows):
-        if member.shape == (0,):
-            rows[row] = like.new_zeros((0, *like.shape[1:]))
-        elif member.dim() != like.dim() or not member.dim():
+    rows = list(members) if are_tensors else [_row(name, row, member) for row, member in enumerate(members)]
+    if not rows:
+        return Column(torch.zeros(0, 0), lengths=(torch.zeros(0, dtype=torch.long),))
+    shapes = [row.shape for row in rows]
+    if (0,) in shapes or {*map(len, shapes)} != {len(shapes[0]) or 1}:
+        rows = _of_one_rank(name, rows)
+        shapes = [row.shape for row in rows]
+    sizes = list(zip(*shapes))  # of all rows, for each axis
+    largest = list(map(max, sizes))
+    ragged = 1 + max([dim for dim, own in enumerate(sizes) if min(own) < largest[dim]], default=0)
+    lengths = tuple([torch.tensor(own, dtype=torch.long) for own in sizes[:ragged]])
+    # One write for all rows: copying them one by one would cost the whole batch for each in the backward pass.
+    kept = torch.arange(largest[0]) < lengths[0].unsqueeze(1)
+    for dim in range(1, ragged):
+        kept = kept.unsqueeze(-1) & (torch.arange(largest[dim]) < lengths[dim].view(-1, *[1] * (dim + 1)))
+    entries = torch.cat([row.flatten(0, ragged - 1) for row in rows] if ragged > 1 else rows)
+    filler = max(filler, torch.finfo(entries.dtype).min) if entries.is_floating_point() else 0
+    values = entries.new_full((kept.numel(), *largest[ragged:]), filler)
+    places = kept.view(-1).nonzero().view(-1).to(values.device, non_blocking=values.is_cuda)
+    return Column(values.index_copy_(0, places, entries).view(len(rows), *largest), lengths=lengths)
+
+
+def _of_one_rank(name: str, rows: Sequence[Tensor]) -> list[Tensor]:
+    """An empty list says nothing of its other axes or its type, so it takes them from another row."""
+    like = next((row for row in rows if row.numel()), None)
+    like = max(rows, key=Tensor.dim) if like is None else like
+    for number, row in enumerate(rows):
+        if row.shape != (0,) and (row.dim() != like.dim() or not row.dim()):
             raise LogicError(
-                f"Row {row} of {name} has the shape {tuple(member.shape)}, and another has {tuple(like.shape)}. "
+                f"Row {number} of {name} has the shape {tuple(row.shape)}, and another has {tuple(like.shape)}. "
                 "Rows may differ in length, but all need the same number of axes, and at least one."
             )
-        else:
-            dtype = torch.promote_types(dtype, member.dtype)
-    shapes = [row.shape for row in rows] or [like.shape]
-    largest = [max(sizes) for sizes in zip(*shapes)]
-    ragged = max([dim for dim, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1], default=0) + 1
-    lengths = [torch.tensor([row.shape[dim] for row in rows], dtype=torch.long) for dim in range(ragged)]
-    filler = max(filler, torch.finfo(dtype).min) if dtype.is_floating_point else 0
-    # One write for all rows: copying them one by one would cost the whole batch for each in the backward pass.
-    kept = torch.ones(len(rows), dtype=torch.bool)
-    for dim, length in enumerate(lengths):
-        kept = kept[..., None] & (torch.arange(largest[dim]) < length.view(-1, *[1] * (dim + 1)))
-    entries = torch.cat([row.flatten(0, ragged - 1) for row in rows] if ragged > 1 else rows or [like]).to(dtype)
-    values = entries.new_full((kept.numel(), *largest[ragged:]), filler)
-    places = kept.flatten().nonzero()[:, 0].to(values.device, non_blocking=values.is_cuda)
-    values = values.index_copy_(0, places, entries)
-    return Column(values.view(len(rows), *largest), lengths=tuple(lengths))
+    empty = like.new_zeros((0, *like.shape[1:]))
+    return [empty if row.shape == (0,) else row for row in rows]
 
 
 def _row(name: str, row: int, member: Array) -> Tensor:
