@@ -14,13 +14,13 @@ from torch import Tensor
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.ir.nodes import Ranking, Region
 from logicc.compiler.render.cpu import openmp
-from logicc.compiler.render.cpu.additions import with_single_entries_last
 from logicc.compiler.render.cpu.emitter import FAILED, CpuEmitter
 from logicc.compiler.render.cpu.threads import in_parallel
 from logicc.compiler.render.llvm import arguments, machine
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome, Target
 from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.render.llvm.writer import Writer
+from logicc.compiler.schedule.additions import with_single_entries_last
 from logicc.compiler.schedule.blocks import Nest, Step
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.kernel import Job, scheduled

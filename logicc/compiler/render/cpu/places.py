@@ -14,13 +14,13 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import const
 from logicc.compiler.ir.nodes import AddTo, Load, Offer, Ranking, Region, Store
 from logicc.compiler.render.cpu import turning
-from logicc.compiler.render.cpu.additions import adds_to, contended, first_additions
 from logicc.compiler.render.cpu.turning import Way
 from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.arguments import Allocation, Arguments
 from logicc.compiler.render.llvm.memory import Index, Memory, clear
 from logicc.compiler.render.llvm.places import Places
 from logicc.compiler.render.llvm.writer import BOOL, INT, Value
+from logicc.compiler.schedule.additions import adds_to, contended, first_additions
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import Rows, memory_of, rows_of, slopes_loop

@@ -9,13 +9,13 @@ from functools import partial
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import AddTo, Buffer, Check, Filled, Load, Offer, Reduce, Region, Slopes, Store
-from logicc.compiler.render.cpu.additions import first_additions
 from logicc.compiler.render.cuda.places import MOST_SLOTS, CudaPlaces
 from logicc.compiler.render.cuda.teams import FACTOR, FAILED, SPARE, Team
 from logicc.compiler.render.cuda.writer import ONCE, CudaWriter
 from logicc.compiler.render.llvm import arguments, operations
 from logicc.compiler.render.llvm.emitter import Emitter, Scope
 from logicc.compiler.render.llvm.writer import BOOL, INT, Value
+from logicc.compiler.schedule.additions import first_additions
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import memory_of

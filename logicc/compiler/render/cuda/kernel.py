@@ -13,7 +13,6 @@ from torch import Tensor
 
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.ir.nodes import Filled, Ranking, Region, nodes_under
-from logicc.compiler.render.cpu.additions import with_single_entries_last
 from logicc.compiler.render.cuda.driver import Card, Refused
 from logicc.compiler.render.cuda.emitter import CudaEmitter
 from logicc.compiler.render.cuda.places import SLOT_BYTES
@@ -23,6 +22,7 @@ from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome, Target
 from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.runtime import execution
+from logicc.compiler.schedule.additions import with_single_entries_last
 from logicc.compiler.schedule.blocks import Nest, Step
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.kernel import Job

@@ -13,7 +13,6 @@ from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import const
 from logicc.compiler.ir.nodes import Region
-from logicc.compiler.render.cpu.additions import Addition
 from logicc.compiler.render.cuda.teams import Teams
 from logicc.compiler.render.cuda.writer import CudaWriter
 from logicc.compiler.render.llvm import arguments
@@ -21,6 +20,7 @@ from logicc.compiler.render.llvm.arguments import Arguments
 from logicc.compiler.render.llvm.memory import STORED, Memory
 from logicc.compiler.render.llvm.places import Places
 from logicc.compiler.render.llvm.writer import INT, Value
+from logicc.compiler.schedule.additions import Addition
 from logicc.compiler.schedule.blocks import Step
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.teams import BLOCK, GRID, SHARED_BYTES, WARP
