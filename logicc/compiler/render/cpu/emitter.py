@@ -85,7 +85,7 @@ class CpuEmitter(Emitter):
     def effect(self, node: Store | Offer, scope: Scope) -> None:
         if isinstance(node, AddTo) and self.places.is_first(node):
             memory = self.places.of(node)[0]
-            memory.store(self.indices(node.indices), scope.active, self.value(node.value, TYPES[memory.dtype]))
+            memory.add_first(self.indices(node.indices), scope.active, self.value(node.value, TYPES[memory.dtype]))
             return
         if not isinstance(node, Offer):
             super().effect(node, scope)

@@ -117,7 +117,7 @@ class CudaEmitter(Emitter):
             return
         w, value, place = self.w, self.value(node.value, memory.stored), memory.place(self.indices(node.indices))
         if is_first:
-            memory.store(self.indices(node.indices), None, value)
+            memory.add_first(self.indices(node.indices), None, value)
             return
         counts = w.both(place.inside, w.compare("ne", value, 0.0))
         assert counts is not None

@@ -151,6 +151,10 @@ class Memory:
             _prefetch(self.w, place.pointer)
         self._write(place, live, self.w.converted(value, self.stored))
 
+    def add_first(self, indices: Sequence[Index], live: Value | None, value: Value) -> None:
+        """To entries that stand for 0 but were never cleared. The sum makes 0 of -0, as a later addition would."""
+        self.store(indices, live, self.w.binary("add", value, 0.0))
+
     def add(self, indices: Sequence[Index], active: Value | None, value: Value) -> None:
         """`active` has the lanes that count, and is None outside any loop in lanes."""
         w, place, value = self.w, self.place(indices), self.w.converted(value, self.stored)
