@@ -27,7 +27,8 @@ def by_list(
     starts = lengths.cumsum(0) - lengths
     classes, order = (2 * lengths - 1).clamp(min=0.5).log2().floor().sort(stable=True)
     results = []
-    for lists in order.split(classes.unique_consecutive(return_counts=True)[1].tolist() or [0]):
+    counts = classes.unique_consecutive(return_counts=True)[1]
+    for lists in order.split([*map(int, counts)] or [0]):  # torch 2.6 has no `tolist` under torch.func
         own = lengths[lists]
         steps = torch.arange(int(own.max()) if len(own) else 0, device=own.device)[:, None]
         places = starts[lists] + torch.minimum(steps, own - 1)
