@@ -14,7 +14,7 @@ from logicc.compiler.graph.nodes import Node
 from logicc.compiler.graph.tensors import Axis, Const
 from logicc.compiler.normal.joins import mean_matches
 
-_USUAL_BATCH = 2  # a batch is taken to have at least this many rows, since a later one may
+_LEAST_OPEN_LENGTH = 2  # an axis that the data sizes is taken to be at least this long, since in a later call it may be
 
 
 class Form(NamedTuple):
@@ -43,7 +43,8 @@ class Facts:
 
     def length(self, axis: Axis) -> int:
         """The loop of a join ends early, so it counts with its mean length."""
-        return max(math.ceil(self.number(mean_matches(axis) or axis.size)), _USUAL_BATCH if axis.rank == t.BATCH else 1)
+        length = math.ceil(self.number(mean_matches(axis) or axis.size))
+        return max(length, 1 if isinstance(axis.size, Const) else _LEAST_OPEN_LENGTH)
 
     def steps_in_vectors(self, axis: Axis) -> int:
         return math.ceil(self.length(axis) / self.lanes)
