@@ -18,6 +18,7 @@ from logicc.logic.tokens import KEYWORDS, Token, place_of, rule_tokens, scanner
 from logicc.logic.tree import Expr, normal_name, too_deep
 
 _STACK_PER_LEVEL = 12
+_LONG_RULE = 50 * MAX_DEPTH  # in tokens
 _COUNT_LEFT_OUT = re.compile(r"(?:exactly|at_least|at_most)\s+\w+\s*$", re.IGNORECASE)
 _COUNT_AS_CALL = re.compile(r"(?:exactly|at_least|at_most)\s+\w+\s*\([^()]*\)\s*$", re.IGNORECASE)
 _EXPECTED = {
@@ -118,6 +119,8 @@ def _rules(text: str) -> Iterator[list[Token]]:
                 tokens = []
             else:
                 tokens.append(token)
+                if len(tokens) == _LONG_RULE:  # nesting past the limit is refused before the rest is read
+                    _steps(tokens, text, is_whole=False)
     except LogicError:
         _built(_steps(tokens, text, is_whole=False), tokens, Builder(text))  # an earlier mistake comes first
         raise

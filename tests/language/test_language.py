@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 import random_formulas as rf
@@ -143,6 +144,18 @@ def test_sympy_both_ways():
     assert lc.to_sympy(Implies(a, b & (x + 1 < 2))) == sympy.Implies(s, t & (sympy.Symbol("x") + 1 < 2))
     assert lc.compile_logic(sympy.Eq(2 * s, t))(a=torch.tensor([1, 2]), b=2).tolist() == [1, 0]
     assert And(lc.to_sympy(ForAll(x, P(x)))) == ForAll(x, P(x))
+
+
+@pytest.mark.parametrize("level", ["~", "a -> ", "forall x: ", "-"])
+def test_endless_nesting_is_refused_before_the_text_is_read(level):
+    text = level * 900_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(lc.LimitError):
+            parse(text)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_results_do_not_depend_on_the_hash_seed():
