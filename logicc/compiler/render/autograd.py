@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from logicc.compiler.render.llvm.kernel import Launch, Outcome
-from logicc.compiler.runtime.execution import is_ordinary
+from logicc.compiler.runtime.execution import Layout, is_ordinary, layout_of
 from logicc.torch_internals import direct_apply, is_eager
 
 InTorch = Callable[[Sequence[Any]], Tensor]
-Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
 
 
 def layouts_of(tensors: Sequence[Tensor]) -> list[Layout]:
-    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+    return list(map(layout_of, tensors))
 
 
 class Launches:

@@ -89,3 +89,10 @@ def _rounds_products(device: str) -> bool:
         return torch.get_float32_matmul_precision() != "highest"
     backend: Any = torch.backends.cuda if device == "cuda" else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")
+
+
+Layout = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device]
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device

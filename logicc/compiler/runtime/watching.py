@@ -30,7 +30,7 @@ def run_watched(run: Run, model: Model, packing: Packing, leaves: Sequence[objec
     if torch.compiler.is_compiling():
         _tried(run, model, packing, ruled_out[0], ruled_out[1], *[_described(leaf) for leaf in leaves])
         return run(model, packing, leaves)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    tensors = _tensors(leaves)
     is_shared = is_distributed()  # all ranks must come to one answer in the same call, whatever rows they have
     state = _state(model, ruled_out, is_shared or any(len(x) > 1 for x in tensors))
     if state in model.watched:
@@ -40,11 +40,13 @@ def run_watched(run: Run, model: Model, packing: Packing, leaves: Sequence[objec
         _tried(run, model, packing, *ruled_out, *map(_described, leaves))
         return run(model, packing, leaves)
     leaves = [x.clone(memory_format=torch.contiguous_format) if isinstance(x, Tensor) else x for x in leaves]
-    habits, result = watched(
-        lambda: run(model, packing, leaves), [x for x in leaves if isinstance(x, Tensor)], ruled_out
-    )
+    habits, result = watched(lambda: run(model, packing, leaves), _tensors(leaves), ruled_out)
     _learn(model, state, habits, ruled_out)
     return result
+
+
+def _tensors(leaves: Sequence[object]) -> list[Tensor]:
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
 
 
 def _state(model: Model, ruled_out: Habits, has_rows: bool) -> int:
@@ -93,8 +95,6 @@ def _trial(run: Run, model: Model, packing: Packing, described: Sequence[tuple[A
             for shape, *rest in described
         ]
         try:
-            return watched(lambda: run(bare, packing, leaves), [x for x in leaves if isinstance(x, Tensor)], stops_at)[
-                0
-            ]
+            return watched(lambda: run(bare, packing, leaves), _tensors(leaves), stops_at)[0]
         except Exception:  # whatever made-up rows do to it, nothing is proved
             return Habits(mixes_rows=True)
