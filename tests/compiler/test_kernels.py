@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import logicc as lc
 from logicc.compiler.render.cpu import emitter, kernel, lookahead
 from logicc.compiler.render.llvm import machine
+from logicc.compiler.schedule import crowding
 
 SEEDS = range(int(os.environ.get("LOGICC_SEEDS", 12)))
 SYMBOLS = {**rf.predicates(), "y": lc.Function()}
@@ -272,6 +273,27 @@ def test_a_new_batch_size_or_length_compiles_nothing(name, watch):
     for size in ((1, 20), (7, 6), (100, 33), (33, 100)):
         assert outcome(loss, bindings(RULES[name], *size))
     assert not watch.compiled and not watch.in_torch
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("way", ["kernels", "torch", "compiled"])
+@pytest.mark.parametrize("rule", ["forall i: y[i] <= 0.7 * cap[group[i]]", "forall i: P(i) -> Q(group[i])"])
+def test_an_entry_that_a_million_cases_read_gets_all_of_its_gradient(rule, way, limits):
+    limits.kernels = way != "torch"
+    loss = lc.logic_to_loss(rule, {name: lc.Predicate(activation="sigmoid") for name in "PQ" if name in rule})
+    loss = torch.compile(loss, backend="aot_eager") if way == "compiled" else loss
+    many, few = ("P", "Q") if "P" in rule else ("y", "cap")
+    each = -0.5 if many == "P" else -0.7  # the slope of -log(sigmoid(q)) at 0, and of the excess
+    for count in (100, 2**21, 2**21, 2**21):  # the first call's kernel will not do, and the last is a repeated call
+        shared, group = torch.zeros(2, requires_grad=True), torch.arange(count) % 2
+        (0.3 * loss(**{many: torch.ones(count), few: shared}, group=group)).backward()
+        assert_close(shared.grad, torch.full((2,), 0.3 * each * count / 2), rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_gradients_that_are_added_up_in_float64(name, watch, limits, monkeypatch):
+    monkeypatch.setattr(crowding, "CROWD", 0)
+    assert check(calls_of(RULES[name])["loss"], bindings(RULES[name], 17, 5, torch.float32), watch, limits, 1e-4)
 
 
 def peak_bytes(run):

@@ -9,8 +9,7 @@ import threading
 import torch
 
 from logicc.compiler.render import regions
-from logicc.compiler.render.cpu import kernel
-from logicc.compiler.render.llvm import machine
+from logicc.compiler.render.llvm import kernel, machine
 
 
 def fenced(tensor, at_end=True):

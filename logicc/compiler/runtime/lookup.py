@@ -6,12 +6,14 @@ import math
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from logicc.compiler.runtime.checks import Checks
-from logicc.compiler.runtime.selects import is_bulky
+from logicc.compiler.runtime.selects import is_bulky, is_untrained
 from logicc.compiler.runtime.site import Site
 
 UNBOUNDED = 2**62  # the length of a class axis that no tensor or list of classes gives
+CROWD = 2**15  # additions to each entry of a gradient, from which float32 would be off by 10⁻⁴
 
 
 def dimension(tensor: Tensor, dim: int, site: Site) -> int:
@@ -70,8 +72,18 @@ def _readable(source: Tensor, dims: range) -> Tensor:
     return source
 
 
+def _is_crowded(source: Tensor, dim: int, reads: int) -> bool:
+    """A test of sizes would tie a traced graph to them."""
+    if source.dtype is not torch.float32 or is_dynamo_compiling() or is_untrained(source):
+        return False
+    is_known = type(reads) is int and type(source.shape[dim]) is int
+    return is_known and reads >= CROWD * source.shape[dim] and (source.is_cpu or source.is_cuda)
+
+
 def picked(source: Tensor, dim: int, numbers: Tensor) -> Tensor:
     """`index_select`. A CPU gathers whole rows several times as fast, which pays for a copy if it reads each often."""
+    if _is_crowded(source, dim, numbers.shape[0]):
+        return picked(source.double(), dim, numbers).float()
     if not is_bulky(source):
         return source.index_select(dim, numbers)
     if source.dim() == 2 and source.stride(dim) == 1 and len(numbers) <= 2 * source.shape[dim]:
@@ -92,7 +104,7 @@ def gather(source: Tensor, extra: int, views: int, shared: bool, *indices: Tenso
     for dim in range(1, len(indices)):
         flat = flat * source.shape[dim] + indices[dim]
     if len(indices) > 1:
-        if not source.is_contiguous() and not shared:  # flattening would copy the whole source
+        if not (source.is_contiguous() or shared or _is_crowded(source, 0, flat.numel())):  # it would all be copied
             return source[indices]
         source = source.flatten(0, len(indices) - 1)
     shape = flat.shape[:extra]
@@ -102,7 +114,8 @@ def gather(source: Tensor, extra: int, views: int, shared: bool, *indices: Tenso
         own = (1,) * (source.dim() - 1 - views)
         if extra != 1 or own:
             flat = flat.reshape((math.prod(shape), *flat.shape[extra:], *own))
-        found = source.gather(0, flat.expand(-1, *source.shape[1:]))
+        wide = source.double() if _is_crowded(source, 0, flat.shape[0]) else source
+        found = wide.gather(0, flat.expand(-1, *source.shape[1:])).to(source.dtype)
     return found if extra == 1 else found.reshape((*shape, *found.shape[1:]))
 
 

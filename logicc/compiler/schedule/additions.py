@@ -90,6 +90,11 @@ def first_additions(steps: Sequence[Step], facts: Facts) -> dict[Node, Addition]
     return {tensor: first for tensor, (first, *others) in by_tensor.items() if _stays_ahead(first, others)}
 
 
+def turned_tensors(steps: Sequence[Step], facts: Facts) -> set[Node]:
+    """Those whose gradients get whole blocks of rows added."""
+    return {own.tensor for own in _additions(steps, (), (), facts) if not isinstance(own.source, AddTo)}
+
+
 def with_single_entries_last(steps: list[Step], facts: Facts) -> None:
     """Nothing in a kernel reads a tensor's gradient, so a loop over whole rows may come first."""
     loops = [step for step in steps if isinstance(step, Nest) and step.axis.role != TILE]

@@ -20,7 +20,6 @@ from logicc.compiler.render.cpu.emitter import FAILED, CpuEmitter
 from logicc.compiler.render.cpu.threads import in_parallel
 from logicc.compiler.render.llvm import arguments, machine
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome, Target
-from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.render.llvm.writer import Writer
 from logicc.compiler.runtime.source import Source
 from logicc.compiler.schedule.additions import with_additions_merged, with_single_entries_last
@@ -96,8 +95,7 @@ class CpuLaunch(Launch):
         self.shape = tuple([facts.number(axis.size) for axis in kernel.region.dims])
         self.count = kernel.region.count if isinstance(kernel.region, Ranking) else 0
         self.scratch = scratch if self.threads > 1 or kernel.has_buffers else 0
-        trained = [facts.values[node] for node, form in facts.forms.items() if form.trained]
-        self.gradients = [gradient_maker(tensor, _CPU) for tensor in trained]
+        self.gradients = kernel.gradient_makers(facts, _CPU)
         strides = tuple([math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))])
         self.result = partial(empty_on_the_cpu, self.shape, strides, kernel.dtype)
         self.is_small = self.threads == 1 and self.scratch <= _KEPT_SCRATCH

@@ -24,7 +24,6 @@ from logicc.compiler.schedule.additions import adds_to, contended, first_additio
 from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import Rows, memory_of, rows_of, slopes_loop
-from logicc.compiler.schedule.types import widened
 
 _THREAD = Value("%thread", INT)
 _CACHE = 2**19  # bytes
@@ -117,7 +116,7 @@ class CpuPlaces(Places):
         """True if the threads share that work, and so must wait for each other."""
         w = self.w
         for node, place in self.gradients.items():
-            size = w.binary("mul", self.entries_to_clear(node), widened(self.facts.forms[node].dtype).itemsize)
+            size = w.binary("mul", self.entries_to_clear(node), self.gradient_types[node].itemsize)
             pointer = self.arguments.pointer(place)
             if node not in self.contended:
                 start, stop = [

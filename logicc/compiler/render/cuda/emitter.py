@@ -35,7 +35,6 @@ from logicc.compiler.schedule.blocks import Nest, Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import memory_of
 from logicc.compiler.schedule.teams import BLOCK, Sizes, splits
-from logicc.compiler.schedule.types import widened
 
 _USUAL_THREADS = 2**17  # of a large card
 _AT_ONCE, _NARROW_SUM = 4, 32  # cases: whose loads are under way together, and that are added up in float32
@@ -70,7 +69,7 @@ class CudaEmitter(Emitter):
         self.firsts = {node: first for node, first in first_additions(steps, facts).items() if first.covers(facts)}
         for node, place in places.gradients.items():
             entries = places.entries_to_clear(node, self.firsts.get(node))
-            places.clear(self.arguments.pointer(place), widened(facts.forms[node].dtype), entries)
+            places.clear(self.arguments.pointer(place), places.gradient_types[node], entries)
         self.is_clearing = bool(places.gradients)  # some threads may not have finished that
         if self.tests:  # no thread may raise the flag before it has been set up
             self.barrier()

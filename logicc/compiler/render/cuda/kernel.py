@@ -20,7 +20,6 @@ from logicc.compiler.render.cuda.scaling import scaling_ptx
 from logicc.compiler.render.cuda.teams import CONTROL_BYTES, FAILED
 from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome, Target
-from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.runtime import execution
 from logicc.compiler.schedule.additions import with_single_entries_last
 from logicc.compiler.schedule.blocks import Nest, Step
@@ -28,7 +27,6 @@ from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.kernel import Job
 from logicc.compiler.schedule.rounds import in_rounds
 from logicc.compiler.schedule.teams import BLOCK, GRID, HOST_TIME, SHARED_BYTES, USUAL_BLOCKS, Planner, scratch_budget
-from logicc.compiler.schedule.types import widened
 from logicc.compiler.semantics.chunks import in_chunks
 from logicc.torch_internals import current_stream
 
@@ -96,8 +94,7 @@ class CudaKernel(Kernel):
         writer, self.writer, card = self.writer, None, self.target.card
         if writer is not None:
             if self.job is Job.BOTH and self.dtype.is_floating_point:
-                gradients = [widened(form.dtype) for form in self.forms.values() if form.trained]
-                self.scaling = card.function(scaling_ptx(self.dtype, *gradients))
+                self.scaling = card.function(scaling_ptx(self.dtype, *self.gradient_types.values()))
             self.function = card.function(writer.ptx(len(self.formats) + 1, self.pointers, self.blocks_each))
 
     def wanted_threads(self, steps: Sequence[Step], facts: Facts) -> Iterator[int]:
@@ -124,9 +121,8 @@ class CudaLaunch(Launch):
 
     def prepare(self, facts: Facts) -> None:
         kernel, shared_bytes = self.kernel, facts.number(self.kernel.shared_bytes)
-        trained = [facts.values[node] for node, form in facts.forms.items() if form.trained]
-        entries = [tensor.numel() for tensor in trained]
-        self.gradient_makers = [gradient_maker(tensor, self.device) for tensor in trained]
+        entries = [facts.values[node].numel() for node in kernel.gradient_types]
+        self.gradient_makers = kernel.gradient_makers(facts, self.device)
         for_gradients = math.ceil(max([1, *entries]) / _ENTRIES_PER_THREAD / BLOCK)
         wanted = max(for_gradients, math.ceil(max([0, *kernel.wanted_threads(kernel.steps, facts)]) / BLOCK))
         most = self.card.most_blocks(kernel.function, BLOCK, shared_bytes)

@@ -6,7 +6,7 @@ import math
 import operator
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from logicc.compiler.ir.nodes import AddTo, Buffer, Load, Ranking, Region
 from logicc.compiler.render.llvm import arguments
 from logicc.compiler.render.llvm.arguments import Allocation
 from logicc.compiler.render.llvm.emitter import Emitter
+from logicc.compiler.render.llvm.places import gradient_maker
 from logicc.compiler.runtime.source import Source, as_tuple
 from logicc.compiler.schedule.blocks import Step, nodes_in
 from logicc.compiler.schedule.facts import Facts
@@ -66,7 +67,9 @@ class Kernel:
         self.dtype = torch.int64 if isinstance(region, Ranking) else emitter.types.of_result()
         self.trained = [place for place, form in enumerate(facts.forms.values()) if form.trained]
         self.pack = struct.Struct(f"{arguments.FIRST_TENSOR + len(facts.forms) + len(self.trained)}Q").pack
-        self.spans = _spans(steps, facts)
+        self.spans, self.gradient_types = _spans(steps, facts), emitter.places.gradient_types
+        narrow = [own for own in emitter.places.gatherings if own.memory not in emitter.places.crowded]
+        self.narrow_gatherings = narrow if facts.real is torch.float32 else []
 
     def serves(self, facts: Facts) -> bool:
         """Whether a call has the forms that this kernel was made for."""
@@ -81,7 +84,12 @@ class Kernel:
             if form != own and (form._replace(unit=own.unit) != own or own.unit is None or tensor.shape[own.unit] > 1):
                 return False
             largest = max(largest, tensor.numel(), sum(map(operator.mul, tensor.shape, tensor.stride())))
-        return self.is_huge or largest < _SHORT_OFFSETS
+        is_precise = not any(own.is_crowded(facts) for own in self.narrow_gatherings)
+        return is_precise and (self.is_huge or largest < _SHORT_OFFSETS)
+
+    def gradient_makers(self, facts: Facts, device: torch.device) -> list[Callable[[], Tensor]]:
+        """Autograd converts each gradient to its tensor's type."""
+        return [gradient_maker(facts.values[node], dtype, device) for node, dtype in self.gradient_types.items()]
 
     def fits(self, facts: Facts) -> bool:
         """Whether every index that the kernel does not check itself is inside its tensor."""

@@ -19,6 +19,7 @@ from logicc.compiler.render.llvm.memory import STORED, Memory
 from logicc.compiler.render.llvm.operations import identity
 from logicc.compiler.render.llvm.writer import DOUBLE, INT, SHORT, Value
 from logicc.compiler.schedule.blocks import Step
+from logicc.compiler.schedule.crowding import gatherings
 from logicc.compiler.schedule.facts import Facts
 from logicc.compiler.schedule.lanes import fields_used, memory_of, slopes_loop
 from logicc.compiler.schedule.types import Types, widened
@@ -33,10 +34,10 @@ def gradient_strides(tensor: Tensor) -> tuple[int, ...]:
     return tuple([theirs if size == 1 else mine for mine, theirs, size in zip(strides, own, tensor.shape)])
 
 
-def gradient_maker(tensor: Tensor, device: torch.device) -> Callable[[], Tensor]:
+def gradient_maker(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     if device.type == "cpu":
-        return partial(empty_on_the_cpu, tuple(tensor.shape), gradient_strides(tensor), widened(tensor.dtype))
-    like = torch.empty(0, dtype=widened(tensor.dtype), device=device)  # quicker than passing these in each call
+        return partial(empty_on_the_cpu, tuple(tensor.shape), gradient_strides(tensor), dtype)
+    like = torch.empty(0, dtype=dtype, device=device)  # quicker than passing these in each call
     return partial(like.new_empty_strided, tuple(tensor.shape), gradient_strides(tensor))
 
 
@@ -55,6 +56,11 @@ class Places(ABC):
         trained = [tensor for tensor, form in facts.forms.items() if form.trained]
         self.gradients = {
             tensor: place for place, tensor in enumerate(trained, arguments.FIRST_TENSOR + len(self.tensors))
+        }
+        self.gatherings = gatherings(steps, facts)
+        self.crowded = {own.memory for own in self.gatherings if own.is_crowded(facts)}
+        self.gradient_types = {
+            node: torch.float64 if node in self.crowded else widened(facts.forms[node].dtype) for node in trained
         }
         self.fields: dict[tuple[Node, int, int | None], Memory] = {}
 
@@ -88,7 +94,7 @@ class Places(ABC):
         return Memory(
             self.w,
             self.arguments.pointer((self.gradients if is_slope else self.tensors)[node]),
-            widened(form.dtype) if is_slope else form.dtype,
+            self.gradient_types[node] if is_slope else form.dtype,
             [number((node, dim), of(Tensor.size, dim)) for dim in range(form.rank)],
             [None if dim == form.unit else number((node, dim, is_slope), of(stride, dim)) for dim in range(form.rank)],
             self.offset_type,
@@ -106,7 +112,8 @@ class Places(ABC):
     def begin(self, buffer: Buffer, steps: Sequence[Step], by_lane: bool, is_outermost: bool) -> None:
         """Sets aside the fields that `steps` use."""
         for field, loop in fields_used(buffer, steps):
-            dtype = self.types.of_field(buffer, field) if loop is None else self.facts.real
+            of_slopes = torch.float64 if buffer in self.crowded else self.facts.real
+            dtype = self.types.of_field(buffer, field) if loop is None else of_slopes
             start = None if loop is None else 0.0
             if isinstance(buffer, Totals) and loop is None:
                 dtype = torch.float64 if dtype.is_floating_point else torch.int64
