@@ -26,10 +26,14 @@ _FORMATS = {FLOAT: _Format(SHORT, 23, 127, 7, 4, 7), DOUBLE: _Format(INT, 52, 10
 
 
 def _polynomial(w: Writer, x: Value, coefficients: Sequence[float]) -> Value:
-    total = w.call("fmuladd", x, coefficients[-1], coefficients[-2])
-    for coefficient in coefficients[-3::-1]:
-        total = w.call("fmuladd", total, x, coefficient)
-    return total
+    """Neighbouring terms are joined in pairs (Estrin's scheme), so that fewer steps wait for each other."""
+    terms = [w.constant(coefficient, x.type) for coefficient in coefficients]
+    while True:
+        odd_one = terms[-1:] * (len(terms) % 2)
+        terms = [w.call("fmuladd", x, high, low) for low, high in zip(terms[::2], terms[1::2])] + odd_one
+        if len(terms) == 1:
+            return terms[0]
+        x = w.binary("mul", x, x)
 
 
 def rounded(w: Writer, x: Value) -> Value:
