@@ -85,11 +85,16 @@ class Lanes(Machine):
     def wait(self) -> None:
         pass
 
-    def fill_span(self, tensor: Value, start: Value, count: Value, value: Value) -> None:
-        w, memory = self.w, self.memory(tensor, value.type)
-        with w.loop(self.zero, count, w.lanes) as done:
-            live = w.compare("lt", w.positions(), w.converted(self.lesser(self.sub(count, done), w.lanes), SHORT))
-            memory.store([Index(self.add(start, done)._replace(spread=Spread.RAMP), True)], live, value)
+    def fill(self, tensor: Value, row: Value, stride: Value, count: Value, value: Value) -> None:
+        """Rows that follow each other with no gap are one span, which takes fewer masked stores."""
+        w, first = self.w, self.w.lane(row, "0")
+        rows, is_dense = self.lesser(self.sub(self.call.rows, first), w.lanes), w.compare("eq", stride, count)
+        count = w.select(is_dense, self.mul(rows, count), count)
+        with self.each(w.select(is_dense, 1, rows)) as lane:
+            start, memory = self.mul(self.add(first, lane), stride), self.memory(tensor, value.type)
+            with w.loop(self.zero, count, w.lanes) as done:
+                live = w.compare("lt", w.positions(), w.converted(self.lesser(self.sub(count, done), w.lanes), SHORT))
+                memory.store([Index(self.add(start, done)._replace(spread=Spread.RAMP), True)], live, value)
 
     @contextmanager
     def squares(self, offsets: Value, present: Value, count: Value) -> Iterator[tuple[Value, Sequence[_Run]]]:

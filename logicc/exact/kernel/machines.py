@@ -192,10 +192,6 @@ class Machine(ABC):
     def live_column(self, group: Group[Value], number: Value) -> Value:
         return number
 
-    def fill(self, tensor: Value, row: Value, stride: Value, count: Value, value: Value) -> None:
-        """The first `count` entries of a row."""
-        with self.each_row(row) as (own, _):
-            self.fill_span(tensor, self.mul(own, stride), count, value)
-
     @abstractmethod
-    def fill_span(self, tensor: Value, start: Value, count: Value, value: Value) -> None: ...
+    def fill(self, tensor: Value, row: Value, stride: Value, count: Value, value: Value) -> None:
+        """The first `count` entries of each row at hand."""

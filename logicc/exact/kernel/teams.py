@@ -84,9 +84,9 @@ class Teams(Machine):
         yield row, set_order
         self.wait()
 
-    def fill_span(self, tensor: Value, start: Value, count: Value, value: Value) -> None:
-        with self.in_parts(count) as entry:
-            self.put(tensor, self.add(start, entry), self.w.constant(True, BOOL), value)
+    def fill(self, tensor: Value, row: Value, stride: Value, count: Value, value: Value) -> None:
+        with self.each_row(row), self.in_parts(count) as entry:
+            self.put(tensor, self.add(self.mul(row, stride), entry), self.w.constant(True, BOOL), value)
 
     def stage(self, tensor: Value, offsets: Value, present: Value, count: Value) -> None:
         with self.in_parts(count) as entry:

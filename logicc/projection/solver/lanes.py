@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
+from logicc.compiler.render.llvm import machine as host
 from logicc.compiler.render.llvm.writer import BOOL, DOUBLE, INT, Spread, Value, Writer
 
 Reader = Callable[[Value], Value]  # the value at a position
@@ -103,9 +104,8 @@ class Kept(Lazy):
             return
         position = machine.zero if isinstance(place, slice) else place
         stored = writer.vector(writer.converted(source.at(position), DOUBLE))
-        writer.lines.append(
-            f"store {machine.vector} {stored.text}, ptr {self.address(position)}, align {self.machine.alignment}"
-        )
+        address = self.address(position)
+        writer.lines.append(f"{machine.store} {machine.vector} {stored.text}, ptr {address}, align {machine.alignment}")
 
 
 class LanesMatrix:
@@ -158,6 +158,8 @@ class Lanes:
     def __init__(self, writer: Writer, numbers: Sequence[str], fuses: bool = True) -> None:
         self.writer, self.vector, self.zero = writer, writer.kind(DOUBLE, True), writer.constant(0, INT)
         self.fusing, self.alignment = " contract" * fuses, min(8 * writer.lanes, 64)
+        # LLVM would make a masked store of a choice between an entry and a new value, unless the store is volatile.
+        self.store = "store" if writer.lanes == 1 or host.has_cheap_masks() else "store volatile"
         self.arguments: dict[str, Value] = {}
         for position, name in enumerate(numbers):
             address = writer.pure(f"getelementptr i64, ptr %numbers, i64 {position}")
