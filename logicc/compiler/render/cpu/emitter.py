@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.graph.tensors import const
+from logicc.compiler.graph.tensors import TILE, Const, const
 from logicc.compiler.ir.nodes import (
     AddTo,
     Apply,
@@ -37,8 +37,19 @@ from logicc.compiler.schedule.lanes import memory_of, rows_to_turn, sums_left_in
 
 _PARAMETERS = "ptr noalias %numbers, ptr noalias %pointers, i64 %thread, i64 %threads"
 FAILED = -1.75e308  # what a kernel returns if a check fails
-_MANY_CASES = 10_000  # from which a loop is worth compiling twice
-_SHORT_BODY = 150  # steps, up to which it is
+_MANY_CASES = 10_000  # from which a loop is busy
+_SHORT_BODY = 150  # steps, up to which it is compiled twice
+_MOST_WRITTEN_OUT = 300  # steps
+
+
+def _written_out(steps: Sequence[Step]) -> float:
+    """The number of steps, with each loop's body once for each of its cases. Infinite if the data sizes a loop."""
+    return sum(
+        (step.axis.size.value if isinstance(step.axis.size, Const) else math.inf) * (1 + _written_out(step.steps))
+        if isinstance(step, Nest)
+        else isinstance(step, Apply | Load | Store)
+        for step in steps
+    )
 
 
 class CpuEmitter(Emitter):
@@ -168,9 +179,15 @@ class CpuEmitter(Emitter):
         self.values = known | {node: result.vector() for node, result in zip(nest.reductions, results)}
 
     def cases(self, nest: Nest, outer: Scope, span: Span, state: list[Value]) -> None:
-        """Where masks are slow, a short and busy loop runs its whole vectors without any, and then the last one."""
+        """A busy loop may be written out. Where masks are slow, one runs its whole vectors without any."""
         w, known, (start, stop, step) = self.w, self.values, span
-        if nest.in_lanes and not machine.has_cheap_masks() and self.is_busy(nest, outer):
+        is_busy = self.is_busy(nest, outer)
+        if is_busy and outer.live and stop.text.isdigit() and _written_out([nest]) <= _MOST_WRITTEN_OUT:
+            for position in range(int(stop.text)):
+                self.values = dict(known)
+                self.loop(nest, outer, (w.constant(position, INT), w.constant(position + 1, INT), 1), state)
+            return
+        if is_busy and nest.in_lanes and not machine.has_cheap_masks() and self.has_short_whole_vectors(nest):
             whole = w.binary("and", w.call("smax", w.binary("sub", stop, start), 0), -w.lanes)
             middle, self.values = w.binary("add", start, whole), dict(known)
             self.loop(nest, outer, (start, middle, step), state, is_whole=True)
@@ -178,9 +195,13 @@ class CpuEmitter(Emitter):
         self.loop(nest, outer, (start, stop, step), state)
 
     def is_busy(self, nest: Nest, outer: Scope) -> bool:
-        cases = math.prod(map(self.facts.length, outer.axes | {nest.axis}))
+        """Whether longer code for a loop is worth the time that it takes to compile."""
+        axes = outer.axes | {nest.axis}
+        return all(axis.role != TILE for axis in axes) and math.prod(map(self.facts.length, axes)) >= _MANY_CASES
+
+    def has_short_whole_vectors(self, nest: Nest) -> bool:
         is_short = sum(1 for _ in nodes_in(nest.steps)) <= _SHORT_BODY
-        return is_short and cases >= _MANY_CASES and self.facts.length(nest.axis) >= 2 * self.w.lanes
+        return is_short and self.facts.length(nest.axis) >= 2 * self.w.lanes
 
     def work_out(self, index: Node) -> None:
         """Ahead of its turn. A check is still made in its own."""

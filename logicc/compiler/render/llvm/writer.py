@@ -281,7 +281,7 @@ class Writer:
     ) -> Iterator[Value]:  # fmt: skip
         """Yields each position from `start` to before `stop`, while it `goes_on`. The body may update `state`."""
         state = [] if state is None else state
-        if (start.text, stop.text) == ("0", "1"):
+        if start.text.isdigit() and stop.text == str(int(start.text) + 1):
             yield start
             return
         with self.only_if(self.compare("lt", start, stop), state):
