@@ -52,7 +52,14 @@ def apply(op: Op, *operands: Value) -> Node:
         return const(_ON_NUMBERS[op](*[t.value_of(node) for node in nodes]))
     if op in (Op.NEG, Op.NOT) and is_op(nodes[0], op):
         return nodes[0].children[0]
-    return Apply(op, nodes)
+    return const(True) if _is_within_its_axis(op, nodes) else Apply(op, nodes)
+
+
+def _is_within_its_axis(op: Op, nodes: tuple[Node, ...]) -> bool:
+    """Whether this tests only that a position is on its own axis, as a solved equation's range may."""
+    if op is Op.LE:
+        return is_number(nodes[0], 0) and type(nodes[1]) is Axis
+    return op is Op.LT and type(nodes[0]) is Axis and nodes[0].size is nodes[1]
 
 
 def add(a: Value, b: Value) -> Node:

@@ -132,6 +132,8 @@ class Terms:
         """A clamped index needs no clamp here, since a load that is outside is harmless."""
         if isinstance(term, t.Clamped):
             inner = self.single(term.operands[0], mask, term.site)
+            if isinstance(inner, Axis) and inner.size is t.size_of(source, dim, term.site):
+                return inner
             return b.apply(Op.ADD, *inner.children) if isinstance(inner, t.Offset) else _unpromised(inner)
         if isinstance(term, Column):
             ends = const(min(term.listed.values)), const(max(term.listed.values))
