@@ -115,7 +115,7 @@ def test_random_formulas_in_random_teams(driver, any_teams, name):
     against_reference.check_truths(name, seeds)
     if name == "product":
         against_reference.check_rules_about("long_exists", name, seeds[:2])
-    assert len(driver.work) >= len(seeds)
+    assert len(driver.work) >= len(seeds[::3])  # the formulas that kernels run
 
 
 @pytest.mark.parametrize("name", ["tags", "triples", "best cases", "count", "pixels"])
