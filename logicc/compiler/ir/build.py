@@ -16,6 +16,7 @@ from logicc.compiler.ir.nodes import (
     Check,
     Fold,
     Load,
+    Masked,
     Op,
     Own,
     Piece,
@@ -160,6 +161,11 @@ def select(test: Value | None, then: Value, otherwise: Value, op: Op = Op.SELECT
     if isinstance(test, Const) or then is otherwise:
         return otherwise if is_number(test, False) else then
     return Apply(op, (test, then, otherwise))
+
+
+def masked(mask: Guard, value: Node, harmless: float) -> Node:
+    found = select(mask, value, harmless)
+    return found if found is value or isinstance(found, Const) else Masked(Op.SELECT, (mask, value, const(harmless)))
 
 
 def merged(test: Node, then: Node, otherwise: Node) -> Node:

@@ -92,6 +92,10 @@ class Match(Apply):
         return self.operands[1]
 
 
+class Masked(Apply):
+    """A select whose second choice is only harmless: nothing depends on the cases in which its test fails."""
+
+
 class Load(Node):
     """An entry of a tensor, or of one field of a `Table`.
 

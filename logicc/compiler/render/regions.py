@@ -193,6 +193,8 @@ class Runner:
             return None
         if pads_too_much(self.kernel_nodes, lambda size: size_in(dict(known), size)):
             return None
+        if self.in_torch.products_for(dict(known), True):
+            return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):
             is_trained = with_gradients and tensor.requires_grad and node in self.with_gradient

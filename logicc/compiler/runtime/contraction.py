@@ -1,4 +1,4 @@
-"""The steps of a p-mean that is computed by matrix products."""
+"""Matrix products, and the other steps of a p-mean that is computed by them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from logicc.errors import LimitError
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
 _FLOAT32_POWER, _FLOAT64_POWER = 4, 40
 _LEAST_SUM = 1e-307  # under this, the root's gradient would overflow
-_FEW_CASES = 2**24  # at which a GPU's loops are estimated to take as long as the seven more launches of a product
+FEW_CASES = 2**24  # at which a GPU's loops are estimated to take as long as the seven more launches of a product
 Subscripts = tuple[tuple[int, ...], ...]  # the axes of each operand, and then of the result
 
 
@@ -44,7 +44,7 @@ def refuse_too_many(count: int, site: Site) -> None:
 
 def while_few(count: int, ceiling: Ceiling) -> None:
     """For a plan that has loops in the place of a matrix product."""
-    if count > _FEW_CASES or not limits.kernels or torch.are_deterministic_algorithms_enabled():
+    if count > FEW_CASES or not limits.kernels or torch.are_deterministic_algorithms_enabled():
         ceiling.needs_products = True
         raise PlanOutdated
 
@@ -60,9 +60,6 @@ def powered(truth: Tensor, p: float) -> Tensor:
 
 def _product(subscripts: Subscripts, a: Tensor, c: Tensor) -> Tensor:
     first, second, result = subscripts
-    if a.dtype != c.dtype:
-        dtype = torch.promote_types(a.dtype, c.dtype)
-        a, c = a.to(dtype), c.to(dtype)
     if len(first) == len(second) == len(result) == 2 and set(first) ^ set(second) == set(result):
         if result[0] not in first:
             a, c, first, second = c, a, second, first
@@ -76,7 +73,11 @@ def _product(subscripts: Subscripts, a: Tensor, c: Tensor) -> Tensor:
 def summed(subscripts: Subscripts, *operands: Tensor) -> Tensor:
     if len(operands) == 1:
         return torch.einsum(operands[0], *subscripts)
-    return precisely(partial(_product, subscripts), *operands)
+    a, c = operands
+    if a.dtype != c.dtype or a.dtype.itemsize < 4 or not a.is_floating_point():
+        dtype = torch.promote_types(torch.promote_types(a.dtype, c.dtype), torch.float32)
+        a, c = a.to(dtype), c.to(dtype)
+    return precisely(partial(_product, subscripts), a, c)
 
 
 def share(used: int, count: int) -> float:

@@ -108,7 +108,7 @@ def _from_whole_softmax(atom: Atom, places: Indices, positive: bool, form: str, 
 
 def _harmless(x: Scaled, mask: Guard, form: str) -> Scaled:
     exponent = x.exponent and b.select(mask, x.exponent, 0.0)
-    return replace(x, mantissa=b.select(mask, x.mantissa, -1.0 if form == LOG else 0.5), exponent=exponent)
+    return replace(x, mantissa=b.masked(mask, x.mantissa, -1.0 if form == LOG else 0.5), exponent=exponent)
 
 
 class Atoms:

@@ -182,7 +182,7 @@ class Terms:
         source, indices = _as_read(term)
         flat = dict(parts.sources).get(term)
         found = self.read(flat or source, indices, mask, getattr(term, "site", None), *parts.over * (flat is not None))
-        return b.select(mask, found, 1) if is_trained and not term.fixed else found
+        return b.masked(mask, found, 1) if is_trained and not term.fixed else found
 
     def calculated(self, term: t.Calc, mask: Guard, parts: Components, is_trained: bool) -> Node:
         first, site = term.operands[0], term.site

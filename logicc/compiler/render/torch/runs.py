@@ -17,12 +17,13 @@ from logicc.compiler.ir.deciding import decided
 from logicc.compiler.ir.nodes import Ranking, Region, nodes_under
 from logicc.compiler.render import targets
 from logicc.compiler.render.llvm.memory import STORED
+from logicc.compiler.render.products import Product, possible_products, with_products, worth_taking
 from logicc.compiler.render.torch.joins import unpadded
 from logicc.compiler.render.torch.repeats import Repeat, run_and_shorten
 from logicc.compiler.render.torch.shortcuts import at_once
 from logicc.compiler.render.torch.stages import Stages, staged
 from logicc.compiler.render.torch.tiles import Cutting, Peaks
-from logicc.compiler.runtime import algebra
+from logicc.compiler.runtime import algebra, contraction
 from logicc.compiler.runtime.blocks import Block
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import ORDINARY, plain
@@ -35,6 +36,7 @@ from logicc.torch_internals import is_eager, is_jit_traced, untraced
 # The block takes the `Checks`, and then the values of those nodes.
 Render = Callable[[Region | Stages, Sequence[Node]], Block]
 _KEPT_SHAPES = 64
+_LEAST_WORK = 2**20  # multiplications, which take loops as long as the further steps of a product take on a CPU
 _COMPARABLE = frozenset([*ORDINARY, int, float, bool])
 
 
@@ -60,9 +62,11 @@ class InTorch:
         self.is_on_cpu, self.ranks_cases = mode.device.type == "cpu", isinstance(region, Ranking)
         self.for_graphs = render(self.region, inputs) if mode.traced else None  # which can work out no flag ahead
         self.blocks: dict[Hashable, tuple[object, Block]] = {}  # each for the latest sizes that needed tiles, or none
-        self.may_stage = has_plug_ins and targets.target_for(mode.device) is not None
+        self.has_kernels = targets.target_for(mode.device) is not None and not mode.traced
+        self.may_stage = has_plug_ins and self.has_kernels
+        self.ways: dict[bool, list[Product]] = {}  # in the forms for kernels, and in those for torch
         self.repeats: dict[Hashable, Repeat | None] = {}  # by the values' layouts. None until those come again
-        self.has_tiles = False  # in the latest call
+        self.has_tiles = self.has_products = False  # in the latest call
 
     @cached_property
     def region(self) -> Region:
@@ -109,9 +113,33 @@ class InTorch:
             self.repeats[key] = None
         return block.run(inputs)[0]
 
+    def products_for(self, known: dict[Node, Any], for_kernels: bool) -> list[Product]:
+        """The sums that are better taken as matrix products, at a call's sizes."""
+        if for_kernels not in self.ways:
+            with untraced(), building(self.table):
+                self.ways[for_kernels] = possible_products(self.given.children, for_kernels)
+        ways, least_work = self.ways[for_kernels], _LEAST_WORK if self.is_on_cpu else contraction.FEW_CASES
+        return ways and worth_taking(ways, known, least_work, self.budget)
+
+    @property
+    def budget(self) -> int:
+        return limits.memory if self.is_on_cpu else limits.accelerator_memory
+
+    def around_products(self, known: dict[Node, Any]) -> Block | None:
+        if not (ways := self.products_for(known, self.has_kernels and limits.kernels and is_eager())):
+            return None
+        with untraced(), building(self.table):
+            rest = with_parts(self.given, lambda parts: with_products(parts, ways, known))
+            if rest not in self.blocks:
+                self.blocks[rest] = None, self.render(Stages([], rest), self.inputs)
+        return self.blocks[rest][1]
+
     def block_for(self, values: Sequence[Any]) -> Block:
-        number = partial(size_in, self.known(values))
-        budget = limits.memory if self.is_on_cpu else limits.accelerator_memory
+        known, budget = self.known(values), self.budget
+        number, block = partial(size_in, known), self.around_products(known)
+        self.has_products, self.has_tiles = block is not None, False
+        if block:
+            return block
         holding, lengths = tuple(filter(number, self.flags)), [[*map(number, peak)] for peak in self.peaks]
         self.has_tiles = has_tiles = any([type(cases) is int and cases > budget for cases in map(math.prod, lengths)])  # noqa: C419
         key = holding, has_tiles, self.may_stage and limits.kernels
