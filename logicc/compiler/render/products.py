@@ -160,13 +160,22 @@ def worth_taking(ways: Sequence[Product], values: dict[Node, Any], least_work: i
     return list(best.values())
 
 
+def _as_laid_out(axes: AxisSet, reader: Node, values: dict[Node, Any]) -> list[Axis]:
+    """In the order in which they lie in the tensors that are read, so that kernels need not transpose."""
+    loads = [node for node in nodes_under([reader]) if isinstance(node, Load) and node.source in values]
+    strides: dict[Axis | None, int] = {}
+    for load in sorted(loads, key=lambda load: values[load.source].numel()):  # so that the largest decides
+        strides.update(zip(map(b.walked_axis, load.indices), values[load.source].stride()))
+    return sorted(t.in_order(axes), key=lambda axis: (axis.role != t.BATCH, -strides.get(axis, 1)))
+
+
 def _as_tensor(value: Node, axes: AxisSet, values: dict[Node, Any]) -> tuple[Node, Sequence[Node]]:
     """With the axes of its dimensions. A tensor that is read whole needs no copy."""
     if type(value) is Load and value.source in values and len(value.indices) == len(axes):
         shape = [size_in(values, index.size) if isinstance(index, Axis) else None for index in value.indices]
         if shape == [*values[value.source].shape]:
             return value.source, value.indices
-    order = t.in_order(axes)
+    order = _as_laid_out(axes, value, values)
     dims = t.canonical(order)  # so that X[i] and X[j] are one tensor
     return Region(dims, substitute(value, dict(zip(order, dims)))), order
 
@@ -181,7 +190,7 @@ def _taken(way: Product, values: dict[Node, Any]) -> Node:
     on_left = [factor for factor in inside if factor.axes <= way.left]
     for axes, own in ((way.left, on_left), (way.right, [factor for factor in inside if factor not in on_left])):
         tensors.append(_as_tensor(b.select(factors.kept(axes), _product_of(own), 0.0), axes, values))
-    (left, first), (right, second), dims = *tensors, t.in_order(way.result)
+    (left, first), (right, second), dims = *tensors, _as_laid_out(way.result, way.total, values)
     subscripts = tuple([tuple(map(numbers.index, axes)) for axes in (first, second, dims)])
     result = b.load(t.whole(contraction.summed, subscripts, left, right), dims)
     rest = [result, *[factor for factor in factors.values if factor not in inside]]

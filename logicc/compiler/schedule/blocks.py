@@ -24,7 +24,7 @@ class Nest:
     in_lanes: bool = False  # its cases run side by side, in one vector
     for_each_lane: bool = False  # it runs once for each lane of the loop around it, and has lanes of its own
     saved: dict[Node, None] = field(default_factory=dict)  # values of its body that later loops read
-    recalled: dict[Node, Nest] = field(default_factory=dict)  # those that it reads, each with the loop that saved it
+    recalled: dict[Node, tuple[Nest, Node]] = field(default_factory=dict)  # those that it reads, and who saved them
 
     @property
     def steps(self) -> list[Step]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from logicc.compiler.graph.nodes import Node
+from logicc.compiler.graph.nodes import Node, substitute
 from logicc.compiler.graph.tensors import TILE, Axis
 from logicc.compiler.ir import build as b
 from logicc.compiler.ir.nodes import Apply, Check, Fold, Load, Op
@@ -36,13 +36,17 @@ def _is_short(loop: Nest, lanes: Axis | None, facts: Facts) -> bool:
 def _covers(first: Nest, later: Nest) -> bool:
     """Whether the first loop comes to each case of the later one. One that looks for any case may stop early."""
     may_stop = all(node.fold is Fold.ANY for node in first.reductions) and bool(first.reductions)
-    return first.axis is later.axis and first.guard in (None, later.guard) and not may_stop
+    return first.axis.size is later.axis.size and first.guard in (None, later.guard) and not may_stop
+
+
+def _as_in(loop: Nest, earlier: Nest) -> dict[Node, Node]:
+    """The values of an earlier loop, each by the node that stands for it in this one, whose axis may be another."""
+    own = tuple([step for step in earlier.body if isinstance(step, Apply | Load | Check)])
+    return dict(zip(own if earlier.axis is loop.axis else substitute(own, {earlier.axis: loop.axis}), own))
 
 
 def _recall(loop: Nest, earlier: Sequence[Nest], lanes: Axis, facts: Facts) -> None:
-    sources: dict[Node, Nest] = {
-        step: nest for nest in earlier for step in nest.body if isinstance(step, Apply | Load | Check)
-    }
+    sources = {step: (nest, own) for nest in earlier for step, own in _as_in(loop, nest).items()}
     cycles: dict[Node, float] = {}  # to work out each value that an earlier loop has
     for step in loop.body:
         if not isinstance(step, Nest) and step in sources:
@@ -55,8 +59,8 @@ def _recall(loop: Nest, earlier: Sequence[Nest], lanes: Axis, facts: Facts) -> N
                 continue
             # A function of a negated logit reads the logit itself.
             if cycles[step] >= _WORTH_SAVING and lanes in step.axes and not b.is_op(step, Op.NEG):
-                sources[step].saved[step] = None
-                loop.recalled[step] = sources[step]
+                nest, own = loop.recalled[step] = sources[step]
+                nest.saved[own] = None
                 continue
         body.append(step)
         needed.update(read_in([step]))

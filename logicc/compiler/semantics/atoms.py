@@ -63,6 +63,11 @@ def _finite(logit: Node) -> Node:
     return b.not_above(b.not_below(logit, LOG_ZERO), -LOG_ZERO)
 
 
+def _gap(logit: Node, top: Node, is_nan: Node) -> Node:
+    """A softmax's sum and its shares take the exponential of the same node, which a kernel can then save."""
+    return b.select(is_nan, 0.0, b.sub(b.not_above(logit, -LOG_ZERO), top))
+
+
 def _slides(axes: Iterable[Axis]) -> bool:
     """Whether an index with these axes comes to each position many times, as `t + d` does."""
     return sum(axis.role != t.BATCH for axis in axes) > 1
@@ -177,7 +182,7 @@ class Atoms:
 
         top = _finite(over_classes(Fold.MAX, b.detach(logit)))
         is_nan = b.is_nan(top) if is_guarded else const(False)
-        gap = b.select(is_nan, 0.0, b.sub(b.not_above(logit, -LOG_ZERO), top))
+        gap = _gap(logit, top, is_nan)
         share, is_top = b.apply(Op.EXP, gap), b.at_most(0, gap)
         total, others = over_classes(Fold.SUM, share), over_classes(Fold.SUM, b.select(is_top, 0.0, share))
         # Where the others underflow, they are summed again beside the greatest of them.
@@ -197,7 +202,7 @@ class Atoms:
     ) -> Scaled:
         is_nan = b.is_nan(row.top) if is_guarded else const(False)
         gap = b.select(is_nan, 0.0, b.sub(_finite(logit), row.top))
-        share = b.mul(b.apply(Op.EXP, gap), row.inverse)
+        share = b.mul(b.apply(Op.EXP, _gap(logit, row.top, is_nan)), row.inverse)
         is_alone = b.both(b.equal(gap, 0), b.less(row.rest, _TIED / 2))
         falsity = b.select(is_alone, b.mul(row.rest, row.inverse), b.sub(1.0, share))
         if form == PLAIN:
@@ -276,7 +281,7 @@ class Atoms:
             table, at = b.table(tuple(dims.values()), fields, len(fields) - 1), [row[dim] for dim in dims]
             fields = [b.load(table, at, i, 0.5, atom.site) for i in range(len(fields))]
         inverse, rest, log_faint, top = fields
-        return _Softmax(inverse, rest, log_faint, b.detach(top))
+        return _Softmax(inverse, rest, log_faint, b.detach(top) if dims else top)
 
     def raw_at(self, atom: Atom, mask: Guard) -> Node:
         return self.terms.read(atom.source, atom.indices, mask, atom.site)

@@ -215,7 +215,7 @@ class CpuEmitter(Emitter):
         if nest.in_lanes and scope.live == self.w.every_lane():
             ask_ahead(nest, case[0].value, self.places)
         for node, earlier in nest.recalled.items():
-            self.values[node] = self.saved[earlier, node].load(case, scope.live, 0.0)
+            self.values[node] = self.saved[earlier].load(case, scope.live, 0.0)
         turned = rows_to_turn(nest, scope.axes, self.facts) if nest.in_lanes else []
         for tensor, indices in turned:
             for index in indices:
