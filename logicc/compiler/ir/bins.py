@@ -89,6 +89,10 @@ class Join(NamedTuple):
         """Whether a node has a value for each pair of a case and a group."""
         return self.group in node.axes and self.key.axes <= node.axes
 
+    def is_like(self, other: Join) -> bool:
+        """Whether both put the same cases into the same groups, if by other keys, as the two ends of edges do."""
+        return self.group is other.group and self.key.axes == other.key.axes
+
     def moved(self, value: Node, known: Iterable[Node] = ()) -> Node:
         """The same value in each case's own group. The `known` tests hold there."""
         positions = {self.group: self.position, self.match: self.has_group, **dict.fromkeys(known, const(True))}
@@ -143,7 +147,7 @@ def fits_bins(roots: Iterable[Node]) -> bool:
             if join.spans(node):
                 if own and own.group not in node.over:  # type: ignore[attr-defined]
                     return False
-            elif any(map(join.spans, node.children)) and (own is None or own.match is not join.match):
+            elif any(map(join.spans, node.children)) and not (own and own.is_like(join)):
                 return False
     return True
 

@@ -44,7 +44,7 @@ Roots = tuple[Node | None, ...]
 
 
 class _Factors(NamedTuple):
-    """A case is the product of the `values` where the `tests` hold, and 0 elsewhere. None is read outside the `masks`."""
+    """A case is the product of the `values` where the `tests` hold, or else 0. None counts outside the `masks`."""
 
     values: list[Node]
     tests: list[Node]

@@ -51,7 +51,7 @@ def scheduled(region: Region, job: Job, facts: Facts, by_strides: bool = False) 
             parts = binning.moved(join, parts[1], parts[0])[::-1]
             indices = tuple([join.position if axis is join.group else axis for axis in region.dims])
             loops = tuple([axis for axis in loops if axis is not join.group])
-    parts = nests.with_branches(nests.laid_out_as_read(nests.without_idle_tables(parts), facts))
+    parts = nests.with_branches(nests.laid_out_as_read(nests.without_idle_tables(parts, facts), facts))
     parts = without_unread_fields(parts)
     parts = without_rival_guards(nests.nested(nests.merged_sums(parts), facts, by_strides))
     sharing = tables.Sharing(keeps_reductions=job is not Job.VALUE, by_strides=by_strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -30,6 +30,7 @@ from logicc.compiler.ir.nodes import (
 from logicc.compiler.normal.joins import mean_matches
 from logicc.compiler.schedule.facts import Facts
 
+_FEW_READS = 2  # entries for each read, from which a table costs more than it saves
 _HOLDS_A_TABLE = 100  # outweighs any stride, so that a table is made once for each case of its free axes
 
 
@@ -99,19 +100,20 @@ class _Branch:
         return node.rebuilt([self.inside(field) if isinstance(field, Node) else field for field in node.fields])
 
 
-def without_idle_tables(roots: tuple[Node | None, ...]) -> tuple[Node | None, ...]:
-    """A table that is only walked through, and in one way, saves nothing."""
+def without_idle_tables(roots: tuple[Node | None, ...], facts: Facts) -> tuple[Node | None, ...]:
+    """A table saves nothing if it is only walked through, and in one way, or if few of its entries are read."""
+
+    def cases(axes: Iterable[Axis]) -> int:
+        return math.prod(map(facts.length, axes))
+
     loads = [n for n in nodes_under(filter(None, roots)) if isinstance(n, Load) and isinstance(n.source, Table)]
     idle: set[Node] = set()
     for table, own in grouped(loads, lambda load: load.source).items():
-        is_walked = all(isinstance(index, Axis | t.Offset) for index in own[0].indices)
-        if (
-            is_walked
-            and isinstance(table, Table)
-            and table.trained
-            and all(load.indices == own[0].indices for load in own)
-            and _is_elementwise(table)
-        ):
+        assert isinstance(table, Table)
+        first, *others = ways = {load.indices: load.axes - table.axes for load in own}
+        is_walked = not others and all(isinstance(index, Axis | t.Offset) for index in first)
+        is_sparse = _FEW_READS * sum(map(cases, ways.values())) < cases(table.pieces[0].dims)
+        if (is_walked or is_sparse) and table.trained and _is_elementwise(table):
             idle.update(own)
     return rewritten(roots, lambda node: _inlined(node) if node in idle else node)
 

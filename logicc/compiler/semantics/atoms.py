@@ -29,6 +29,7 @@ from logicc.compiler.semantics.scaled import Scaled
 from logicc.compiler.semantics.terms import Terms
 
 PLAIN, WIDE, LOG = "plain", "wide", "log"  # the forms in which an atom can be asked for
+LOGIT = "logit"  # and one that only a sigmoid has
 _REUSE = 1.5  # reads for each entry, from which a table pays
 _FEW_READS = 12  # up to this many literal indices, each is better read by itself
 _TIED, _FAINT = 1e12, 1e-30
@@ -86,6 +87,8 @@ def _from_plain(x: Scaled, form: str) -> Scaled:
 
 
 def sigmoid(logit: Node, form: str) -> Scaled:
+    if form == LOGIT:
+        return scaled.plain(_finite(logit))
     if form == LOG:
         return scaled.plain(b.apply(Op.LOG_SIGMOID, logit))
     if form == PLAIN:
@@ -250,7 +253,7 @@ class Atoms:
 
     @remembered
     def graded(self, atom: Atom, positive: bool, form: str, mask: Guard) -> Scaled:
-        """With `LOG`, the mantissa is the logarithm."""
+        """With `LOG` or `LOGIT`, the mantissa is that number."""
         dims, places = self.tabulated(atom, mask)
         entry = tuple([dims.get(dim, place) for dim, place in enumerate(places)])
         result = self.activated(atom, entry, positive, form, mask is not None)

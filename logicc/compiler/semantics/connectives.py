@@ -221,10 +221,12 @@ class Connectives:
             case AllLossesBut(k):
                 cases = self.as_one(node, mask)
                 if k:  # by the losses themselves, since the falsities of two large ones both round to 1
-                    costliest = self.ranking_by(lambda *case: b.neg(views.log(*case)), cases, k)
-                    cases = ranked.without(cases, *costliest)
+                    cases = ranked.without(cases, self.loss, *self.ranking_by(self.loss, cases, k))
                 return self.sum_of([cases], views.log)
         return None
+
+    def loss(self, node: Node, mask: Guard) -> Node:
+        return b.neg(self.views.log(node, mask))
 
     def sum_of_truths(self, node: Joined, is_wide: bool, mask: Guard) -> Scaled:
         total = self.folded(Fold.SUM, self.cases_of(node, mask), is_wide)

@@ -32,9 +32,10 @@ from logicc.compiler.ir.nodes import Fold, Foreign, Op, Piece, Stepwise, Table
 from logicc.compiler.runtime import gradients
 from logicc.compiler.runtime.logarithms import LOG_ZERO
 from logicc.compiler.semantics import chances, kinks, scaled
-from logicc.compiler.semantics.atoms import LOG, PLAIN, WIDE
+from logicc.compiler.semantics.atoms import LOG, PLAIN, WIDE, sigmoid
 from logicc.compiler.semantics.classical import COMPARE, Classical
 from logicc.compiler.semantics.connectives import Connectives, is_crisp
+from logicc.compiler.semantics.extremes import Extremes
 from logicc.compiler.semantics.in_logs import InLogs
 from logicc.compiler.semantics.rolling import Network, Pick
 from logicc.compiler.semantics.scaled import Scaled
@@ -61,6 +62,7 @@ class Graded(Negation):
         super().__init__()
         self.classical, self.atoms, self.terms = classical, classical.atoms, classical.terms
         self.connectives = Connectives(self, classical.walker)
+        self.extremes = Extremes(self.connectives)
         self.in_logs = InLogs(self, self.connectives, is_sharded)
         self.rows: dict[Node, Scaled] = {}  # the bounds of each network's rows so far
 
@@ -123,6 +125,8 @@ class Graded(Negation):
                 return scaled.widened(self.connectives.number(gate, True, mask))
             case _Widely(Quant() as total):
                 return scaled.widened(self.connectives.number(total.changed(body=_widely(total.body)), True, mask))
+            case Gate() | Quant() if self.extremes.is_of_logits(node):
+                return sigmoid(self.extremes.logit(node, mask), WIDE if is_wide else PLAIN)
             case Gate() | Quant() if is_wide and self.is_short(node):
                 plain, wide = self.truth(node, mask), self.number(_Widely(node), True, mask)
                 is_tiny = b.less(plain, _LEAST_PLAIN)
@@ -276,6 +280,8 @@ class Graded(Negation):
                 return b.select(is_zero, self.log(excuse, mask), scaled_log, Op.RARELY)
             case Ratio() if self.has_logs_at_hand(node):
                 return self.in_logs.beside(self.log_ratio(node, False, mask), node, False, mask)
+            case Gate() | Quant() if self.extremes.is_of_logits(node):
+                return sigmoid(self.extremes.logit(node, mask), LOG).mantissa
             case Gate() | Quant() if found := self.connectives.log(node, mask):
                 return found
         is_short = self.tries_plain(node)

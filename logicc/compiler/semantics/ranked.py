@@ -8,12 +8,14 @@ from functools import cache, partial
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, axes_of, substitute
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Fold, Foreign, Part, Ranking, Stepwise
+from logicc.compiler.ir.build import Guard
+from logicc.compiler.ir.nodes import Fold, Foreign, Part, Ranking, Stepwise, nodes_under
 from logicc.compiler.runtime.rankings import best_apart
 from logicc.compiler.semantics import scans
 from logicc.compiler.semantics.cases import Walk, unravelled
 
 _FEW_CASES = 12
+_FEW_PLACES = 4
 _MOST_IN_A_RUN = 16  # each is a field of a table
 
 
@@ -64,7 +66,15 @@ def chosen(cases: Walk, place: t.Axis, case: Node) -> Walk:
     return Walk((place,), is_there, b.narrowed(cases.run and cases.run.outer, is_there), body)
 
 
-def without(cases: Walk, place: t.Axis, case: Node) -> Walk:
-    """All the other cases."""
-    is_other = b.invert(b.reduce(Fold.ANY, (place,), None, b.equal(case, b.case_number(cases.over))))
+def without(cases: Walk, key: Callable[[Node, Guard], Node], place: t.Axis, case: Node) -> Walk:
+    """All the other cases. Where the best are many, a kernel only compares each case with the last of them."""
+    number, count, own = b.case_number(cases.over), t.value_of(place.size), sortable(key(cases.body, cases.mask))
+    is_other = b.invert(b.reduce(Fold.ANY, (place,), None, b.equal(case, number)))
+    # Loops and torch's functions may round a key in another way when it is read again.
+    may_differ = b.has_inner_loops(own, cases.over) or any(isinstance(part, Foreign) for part in nodes_under([own]))
+    if count > _FEW_PLACES and not may_differ:
+        last = chosen(cases, place, last_case := substitute(case, {place: t.const(count - 1)}))
+        bound = sortable(key(last.body, last.mask))
+        is_later = b.either(b.less(own, bound), b.both(b.equal(own, bound), b.less(last_case, number)))
+        is_other = Stepwise(b.both(b.at_most(0, last_case), is_later), is_other)
     return cases._replace(guard=b.narrowed(cases.guard, is_other), run=None)

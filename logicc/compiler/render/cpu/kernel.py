@@ -167,10 +167,10 @@ class CpuLaunch(Launch):
         return None if FAILED in factors else Outcome(held[0], gradients, factors[0])
 
     def scale(self, gradients: Sequence[Tensor], factor: float, arriving: Tensor) -> None:
-        factor *= arriving.item()
-        if factor != 1:
+        whole = factor * arriving.item()
+        if whole != 1:
             for gradient in gradients:
-                gradient.mul_(factor)
+                gradient.mul_(arriving if factor == 1 else whole)  # torch would first make a tensor of a number
 
 
 class Cpu(Target):

@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from logicc.compiler.render.llvm.memory import Index, Memory
 from logicc.compiler.render.llvm.writer import BOOL, INT, Spread, Value, Writer
 
-_FEW_PLACES = 6
+_PLACES = 8  # that are moved at once
 
 
 def enter_case(
@@ -37,22 +37,25 @@ def enter_case(
             is_earlier = w.compare("ult", case, cases.load(at(place), None, 0.0))  # an empty place holds -1
             return w.binary("or", w.compare("lt", other, key), w.binary("and", w.compare("eq", other, key), is_earlier))
 
-        if count <= _FEW_PLACES:  # most cases then get a place, and branches on which one would be mispredicted
-            with w.with_lanes(count):
-                places, down = Value("0", INT, Spread.RAMP), [count, *range(count - 1)]
-                wins = beats(places)
-                moves = w.shuffled(wins, w.vector(w.constant(False, BOOL)), down)
-                for memory, value in ((keys, key), (cases, case)):
-                    old = memory.load(at(places), None, 0.0)
-                    new = w.select(moves, w.shuffled(old, old, down), value)
-                    memory.store(at(places), None, w.select(wins, new, old))
+        def enter_among(start: Value, length: int, before: list[Value]) -> None:
+            """Each place that the case beats gets the entry before it, or the case itself.
+
+            `before` has what the place before these held: its key, its case and whether it was beaten.
+            """
+            with w.with_lanes(length):
+                places, down = start._replace(spread=Spread.RAMP), [length, *range(length - 1)]
+                old = [memory.load(at(places), None, 0.0) for memory in (keys, cases)] + [beats(places)]
+                *earlier, moves = [w.shuffled(own, w.vector(other), down) for own, other in zip(old, before)]
+                for memory, value, own, moved in zip((keys, cases), (key, case), old, earlier):
+                    memory.store(at(places), None, w.select(old[-1], w.select(moves, moved, value), own))
+                before[:] = [w.lane(own, str(length - 1)) for own in old]
+
+        # Whole vectors of places move, since a branch on each place would be mispredicted.
+        first, before = (count - 1) % _PLACES + 1, [key, case, w.constant(False, BOOL)]
+        if count == first:
+            enter_among(w.constant(0, INT), first, before)
             return
         with w.only_if(beats(last)):
-            place = [last]
-            with w.repeat(place) as tests:
-                before = w.call("usub.sat", place[0], 1)
-                moves = w.binary("and", w.compare("lt", 0, place[0]), beats(before))
-                for memory, value in ((keys, key), (cases, case)):
-                    memory.store(at(place[0]), None, w.select(moves, memory.load(at(before), None, 0.0), value))
-                place[0] = before
-                tests.append(moves)
+            enter_among(w.constant(0, INT), first, before)
+            with w.loop(w.constant(first, INT), w.constant(count, INT), _PLACES, before) as start:
+                enter_among(start, _PLACES, before)
