@@ -58,4 +58,5 @@ def enter_case(
         with w.only_if(beats(last)):
             enter_among(w.constant(0, INT), first, before)
             with w.loop(w.constant(first, INT), w.constant(count, INT), _PLACES, before) as start:
-                enter_among(start, _PLACES, before)
+                with w.only_if(beats(w.binary("add", start, _PLACES - 1)), before):
+                    enter_among(start, _PLACES, before)
