@@ -20,7 +20,7 @@ _CYCLES = {
     Op.LOG_SIGMOID: 16.0, Op.DIV: 3.0, Op.POWER: 2.0,
 }  # fmt: skip
 _OPERATION, _ACCESS, _TURNED, _GATHER, _ACROSS_LANES, _LOOP = 0.5, 1.0, 6.0, 30.0, 10.0, 4.0
-_UNEVEN, _RARE, _APART, _WORTH_A_SWAP = 3.0, 0.05, 1.05, 0.6
+_UNEVEN, _RARE, _APART, _WORTH_A_SWAP = 3.0, 0.001, 1.05, 0.6
 _SPARE_CYCLES, _SPARE_SHARE = 100_000, 1.25  # by which a small first call may be slower, for the sake of larger ones
 _WIDEST_TURNED = 2**18  # columns, since each thread holds a vector of rows
 Rows = tuple[Node, tuple[Node, ...]]  # a tensor, and all its indices but the last
