@@ -113,7 +113,7 @@ def _built(members: Sequence[Member], key: Key, lenient: bool, joining: _Joining
             keys.number_groups(_formulas(goals), joins.guarded)
 
         meanings = Meanings(_formulas(goals), usage, mode, is_sharded)
-        if meanings.on_accelerator and target_for(mode.device) and not lenient:
+        if target_for(mode.device) and not (mode.traced or meanings.is_for_torch or is_sharded or lenient):
             meanings.walker.ceiling = goals[0].definition.ceiling
         meanings.checks += [] if lenient else checks
         meanings.notes.update(joins.notes)

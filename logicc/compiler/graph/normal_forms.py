@@ -85,7 +85,10 @@ class Applied(Node):
 
 
 class Either(Node):
-    """`then` in the cases where the resolved formula `test` holds, and `otherwise` in the rest."""
+    """`then` in the cases where the resolved formula `test` holds, and `otherwise` in the rest.
+
+    An `otherwise` that is not crisp is a fallback, which few calls need.
+    """
 
     test: Node
     then: Node

@@ -70,7 +70,7 @@ def _softmax_of(atom: Atom) -> Atom:
     """The same node for all atoms that differ only in their class."""
     row = atom.indices[:-1]
     identity = t.Select(atom.source, row, None).serial
-    axis = Axis(t.size_of(atom.source, len(row), atom.site), f"class of {atom.label} {identity}", t.SHORT)
+    axis = Axis(t.size_of(atom.source, len(row), atom.site), ("class", atom.label, identity), t.SHORT)
     return atom.changed(indices=(*row, axis))
 
 

@@ -60,6 +60,9 @@ class _Factors(NamedTuple):
             test, value, _ = node.children
             (self.masks if isinstance(node, Masked) else self.tests).extend(b.conjuncts(test))
             self.take(value)
+        elif b.is_op(node, Op.SELECT) and b.is_number(node.children[1], 0):
+            test, zero, value = node.children
+            self.take(b.select(b.invert(test), value, zero))
         else:
             self.values.append(node)
 
@@ -151,6 +154,8 @@ def worth_taking(ways: Sequence[Product], values: dict[Node, Any], least_work: i
     def entries(way: Product) -> list[int]:
         return [cases(axes) for axes in (way.left, way.right, way.result)]
 
+    if any(type(cases(way.left | way.right)) is not int for way in ways):  # a tracer's sizes are not to be compared
+        return []
     room = max([budget, *[value.numel() for value in values.values() if isinstance(value, Tensor)]])
     best: dict[Node, Product] = {}
     for way in sorted(ways, key=lambda way: sum(entries(way))):

@@ -172,7 +172,7 @@ class Runner:
     def through_torch(self, checks: Checks, values: Sequence[Any]) -> Tensor:
         result = self.in_torch(checks, values)
         if not torch.compiler.is_compiling():
-            self.ran = "torch, in tiles" if self.in_torch.has_tiles else "torch"
+            self.ran = self.in_torch.way
         return result
 
     def prepared(self, key: tuple[Any, ...], values: Sequence[Any]) -> Launches | None:

@@ -17,7 +17,8 @@ from logicc.errors import LimitError
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
 _FLOAT32_POWER, _FLOAT64_POWER = 4, 40
 _LEAST_SUM = 1e-307  # under this, the root's gradient would overflow
-FEW_CASES = 2**24  # at which a GPU's loops are estimated to take as long as the seven more launches of a product
+# Cases, at which loops take as long as the further steps of a product. For a GPU's seven more launches, an estimate.
+_FEW_ON_A_CPU, _FEW_ON_A_GPU = 2**19, 2**24
 Subscripts = tuple[tuple[int, ...], ...]  # the axes of each operand, and then of the result
 
 
@@ -42,9 +43,13 @@ def refuse_too_many(count: int, site: Site) -> None:
         )
 
 
-def while_few(count: int, ceiling: Ceiling) -> None:
+def few_cases(device: torch.device) -> int:
+    return _FEW_ON_A_CPU if device.type == "cpu" else _FEW_ON_A_GPU
+
+
+def while_few(count: int, device: torch.device, ceiling: Ceiling) -> None:
     """For a plan that has loops in the place of a matrix product."""
-    if count > FEW_CASES or not limits.kernels or torch.are_deterministic_algorithms_enabled():
+    if count > few_cases(device) or not limits.kernels or torch.are_deterministic_algorithms_enabled():
         ceiling.needs_products = True
         raise PlanOutdated
 

@@ -69,7 +69,7 @@ class Ceiling:
 
     value = 4
     is_mapped_over = False  # vmap has hidden some k
-    needs_products = False  # some p-mean has had too many cases for a GPU's loops
+    needs_products = False  # some p-mean has had too many cases for loops
 
     def for_plan(self, is_traced: bool, is_transformed: bool) -> int:
         is_hidden = self.is_mapped_over if is_transformed else is_traced

@@ -100,7 +100,7 @@ def _without_row_mask(count: Node, node: Node, visit: Visit) -> Node | None:
 
 
 class Walker:
-    ceiling: Ceiling | None = None  # on a GPU that has kernels
+    ceiling: Ceiling | None = None  # where kernels run the plan
 
     def __init__(self, holds: Callable[[Node, Guard], Node], usage: Usage, may_gather: bool) -> None:
         self.holds, self.usage, self.may_gather = holds, usage, may_gather

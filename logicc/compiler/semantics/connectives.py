@@ -317,11 +317,13 @@ class Connectives:
         return scaled.times(scaled.widened(scaled.plain(mean)), Scaled(const(1.0), top))
 
     def loops_serve(self, node: Quant) -> bool:
-        """On a GPU they do until a call has many cases. That must show before any model has run."""
+        """In a kernel they do until a call has many cases. That must show before any model has run."""
         ceiling, count = self.walker.ceiling, t.case_count(node.axes.union(node.over))
         if not ceiling or ceiling.needs_products or any(isinstance(own, t.Call) for own in walk([count])):
             return False
-        self.walker.limits = {t.whole(contraction.while_few, count, ceiling): None, **self.walker.limits}
+        self.walker.limits = {
+            t.whole(contraction.while_few, count, t.Context("device"), ceiling): None
+        } | self.walker.limits
         return True
 
     def contracted(self, node: Quant, factors: tuple[Node, ...], mask: Guard) -> Node:

@@ -86,7 +86,10 @@ class Graded(Negation):
 
     def by_test(self, node: Either, view: Callable[[Node, Guard], Node], mask: Guard) -> Node:
         test, narrowed = self.branches(node, mask)
-        return b.select(test, view(node.then, narrowed), view(node.otherwise, mask))
+        then, otherwise = view(node.then, narrowed), view(node.otherwise, mask)
+        if isinstance(node.otherwise, Crisp):
+            return b.select(test, then, otherwise)
+        return b.select(b.invert(test), otherwise, then, Op.RARELY)
 
     @remembered
     def number(self, node: Node, is_wide: bool, mask: Guard) -> Scaled:
@@ -106,7 +109,10 @@ class Graded(Negation):
                 return self.number(holds, is_wide, mask)
             case Either(_, then, otherwise):
                 test, narrowed = self.branches(node, mask)
-                return scaled.chosen(test, self.number(then, is_wide, narrowed), self.number(otherwise, is_wide, mask))
+                usual, other = self.number(then, is_wide, narrowed), self.number(otherwise, is_wide, mask)
+                if isinstance(otherwise, Crisp):
+                    return scaled.chosen(test, usual, other)
+                return scaled.chosen(b.invert(test), other, usual, Op.RARELY)
             case Agreement():
                 return self.agreement(node, lambda part: self.number(part, is_wide, mask), mask)
             case Ratio():

@@ -36,7 +36,6 @@ from logicc.torch_internals import is_eager, is_jit_traced, untraced
 # The block takes the `Checks`, and then the values of those nodes.
 Render = Callable[[Region | Stages, Sequence[Node]], Block]
 _KEPT_SHAPES = 64
-_LEAST_WORK = 2**20  # multiplications, which take loops as long as the further steps of a product take on a CPU
 _COMPARABLE = frozenset([*ORDINARY, int, float, bool])
 
 
@@ -64,6 +63,7 @@ class InTorch:
         self.blocks: dict[Hashable, tuple[object, Block]] = {}  # each for the latest sizes that needed tiles, or none
         self.has_kernels = targets.target_for(mode.device) is not None and not mode.traced
         self.may_stage = has_plug_ins and self.has_kernels
+        self.least_work = contraction.few_cases(mode.device)  # of a matrix product
         self.ways: dict[bool, list[Product]] = {}  # in the forms for kernels, and in those for torch
         self.repeats: dict[Hashable, Repeat | None] = {}  # by the values' layouts. None until those come again
         self.has_tiles = self.has_products = False  # in the latest call
@@ -113,13 +113,18 @@ class InTorch:
             self.repeats[key] = None
         return block.run(inputs)[0]
 
+    @property
+    def way(self) -> str:
+        """Of the latest call, for `explain`."""
+        return "matrix product" if self.has_products else "torch, in tiles" if self.has_tiles else "torch"
+
     def products_for(self, known: dict[Node, Any], for_kernels: bool) -> list[Product]:
         """The sums that are better taken as matrix products, at a call's sizes."""
         if for_kernels not in self.ways:
             with untraced(), building(self.table):
                 self.ways[for_kernels] = possible_products(self.given.children, for_kernels)
-        ways, least_work = self.ways[for_kernels], _LEAST_WORK if self.is_on_cpu else contraction.FEW_CASES
-        return ways and worth_taking(ways, known, least_work, self.budget)
+        ways = self.ways[for_kernels]
+        return ways and worth_taking(ways, known, self.least_work, self.budget)
 
     @property
     def budget(self) -> int:
