@@ -296,6 +296,30 @@ def test_gradients_that_are_added_up_in_float64(name, watch, limits, monkeypatch
     assert check(calls_of(RULES[name])["loss"], bindings(RULES[name], 17, 5, torch.float32), watch, limits, 1e-4)
 
 
+@pytest.mark.parametrize("count", [5, 8, 9, 16, 21, 50])
+@pytest.mark.parametrize("length", [4, 50, 130])
+def test_many_best_cases_with_ties(count, length):
+    values = (torch.randn(11, length, dtype=torch.float64) * 3).round() + 0.5
+    values[0, 1], values.requires_grad = math.inf, True
+    losses = lc.logic_to_loss(f"at_most {count} t: y[t] > 0")(y=values, reduction="none")
+    rest = values.relu().sort(descending=True, stable=True).values[:, count:]  # of a tie, the first cases are the best
+    assert_close(losses, rest.sum(1))
+    assert_close(*[torch.autograd.grad(total.sum(), values) for total in (losses, rest)])
+
+
+@pytest.mark.parametrize("name", ["loss", "rows"])
+def test_short_loops_that_are_written_out(name, watch, limits, monkeypatch):
+    monkeypatch.setattr(emitter, "_MANY_CASES", 0)
+    call = calls_of(text := "forall i, j: R(i, j) -> exists d, e in -1..1: R(i + d, j + e) & A(j)")[name]
+    assert check(call, bindings(text, 9, 11), watch, limits)
+
+
+def test_a_few_entries_of_a_large_table(watch, limits):
+    call, table = lc.logic_to_loss("forall (i, j) in E: R(i, j) -> R(j, i)", SYMBOLS), bindings("R", 2, 30)
+    for edges in (5, 2000):  # the first call's kernel has no table of the sigmoids, and serves the second
+        assert check(call, table | {"E": torch.randint(30, (edges, 2))}, watch, limits)
+
+
 def peak_bytes(run):
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         run()

@@ -36,7 +36,13 @@ def _is_short(loop: Nest, lanes: Axis | None, facts: Facts) -> bool:
 def _covers(first: Nest, later: Nest) -> bool:
     """Whether the first loop comes to each case of the later one. One that looks for any case may stop early."""
     may_stop = all(node.fold is Fold.ANY for node in first.reductions) and bool(first.reductions)
-    return first.axis.size is later.axis.size and first.guard in (None, later.guard) and not may_stop
+    is_alike = first.axis is later.axis or first.axis.size is later.axis.size and _sums_exponentials(first)
+    return is_alike and first.guard in (None, later.guard) and not may_stop
+
+
+def _sums_exponentials(loop: Nest) -> bool:
+    """As a softmax does, along an axis of its own. Comparing all loops of one length would take too long."""
+    return any(b.is_op(node.body, Op.EXP) for node in loop.reductions)
 
 
 def _as_in(loop: Nest, earlier: Nest) -> dict[Node, Node]:

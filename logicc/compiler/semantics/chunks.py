@@ -41,7 +41,7 @@ def in_chunks(region: Region, facts: Facts) -> Region:
         last = node.changed(source=table, indices=(table.pieces[1].dims[0].size, *node.indices[1:]))
         return b.select(_never(node.source), 0.0, last)
 
-    parts = nests.without_idle_tables(nests.specialised((region.body,), facts))
+    parts = nests.without_idle_tables(nests.specialised((region.body,), facts), facts)
     return region.changed(body=rewritten(parts, rewrite)[0])
 
 
