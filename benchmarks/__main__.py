@@ -26,6 +26,7 @@ GROUPS = (
     "exact",
     "data",
     "tasks",
+    "algebra",
     "concepts",
     "programs",
 )

@@ -15,7 +15,7 @@ LEAVES, GROUPS = 336, 14
 PARENTS = torch.arange(LEAVES) // (LEAVES // GROUPS) + LEAVES
 
 
-def _task(name, ours, trained, by_hand, changed=""):
+def task(name, ours, trained, by_hand, changed=""):
     return workload(name, PRODUCT, {"logicc": ours}, trained, by_hand, changed=changed)
 
 
@@ -43,8 +43,8 @@ def taxonomy(options):
         is_on = groups + leaves.relu().sum(2) > 0
         return torch.cat([((leaves > 0) & is_on[..., None]).flatten(1), is_on], 1).sum()
 
-    yield _task("a taxonomy with one leaf", lambda: rules(Is=logits), [logits], by_hand)
-    yield _task("a taxonomy, decoding", lambda: tree.decode(Is=logits)["Is"].sum(), [], decoded_by_hand)
+    yield task("a taxonomy with one leaf", lambda: rules(Is=logits), [logits], by_hand)
+    yield task("a taxonomy, decoding", lambda: tree.decode(Is=logits)["Is"].sum(), [], decoded_by_hand)
 
 
 def tagging(options):
@@ -57,7 +57,7 @@ def tagging(options):
         logs = logits.log_softmax(-1)
         return ((logs[:, 1:, 2] - torch.logaddexp(logs[:, :-1, 1], logs[:, :-1, 2])).relu() * words[:, 1:]).sum()
 
-    yield _task("tags over a mask", lambda: rule(Tag=logits, Words=words), [logits], by_hand)
+    yield task("tags over a mask", lambda: rule(Tag=logits, Words=words), [logits], by_hand)
 
 
 def smooth_segments(options):
@@ -69,7 +69,7 @@ def smooth_segments(options):
         p = logits.softmax(1)
         return -(p[:, :, 1:] * p[:, :, :-1]).sum(1).log().sum() - (p[..., 1:] * p[..., :-1]).sum(1).log().sum()
 
-    yield _task("neighbouring pixels agree", lambda: rules(Seg=logits), [logits], by_hand)
+    yield task("neighbouring pixels agree", lambda: rules(Seg=logits), [logits], by_hand)
 
 
 def policy(options):
@@ -88,7 +88,7 @@ def policy(options):
     def by_hand():
         return softplus(logits) @ is_high + (logits.sigmoid() @ shares).abs()
 
-    yield _task("a policy on a frame", lambda: rules(Approve=logits), [logits], by_hand)
+    yield task("a policy on a frame", lambda: rules(Approve=logits), [logits], by_hand)
 
 
 def forecasts(options):
@@ -110,9 +110,9 @@ def forecasts(options):
         return rules.project("shops", shops=shops, total=total)["shops"].square().sum()
 
     bindings = {"adds up": {"y": shops, "total": total}, "positive": {"y": shops}}
-    yield _task("coherent forecasts, operators", lambda: rules(shops=shops, total=total), [shops], by_hand)
-    yield _task("coherent forecasts, CombinedLoss", lambda: combined(bindings), [shops], lambda: by_hand(0.3))
-    yield _task("coherent forecasts, projected", projected, [shops], projected_by_hand)
+    yield task("coherent forecasts, operators", lambda: rules(shops=shops, total=total), [shops], by_hand)
+    yield task("coherent forecasts, CombinedLoss", lambda: combined(bindings), [shops], lambda: by_hand(0.3))
+    yield task("coherent forecasts, projected", projected, [shops], projected_by_hand)
 
 
 def clubs(options):
@@ -128,7 +128,7 @@ def clubs(options):
         p = logits.softmax(1)
         return -(p.index_select(0, first) * p.index_select(0, second)).sum(1).log().sum()
 
-    yield _task("friends share a club", lambda: rule(Club=logits, E=edges), [logits], by_hand, EXCLUSIVE)
+    yield task("friends share a club", lambda: rule(Club=logits, E=edges), [logits], by_hand, EXCLUSIVE)
 
 
 def three_digits(options):
@@ -142,7 +142,7 @@ def three_digits(options):
         two = pad(a.new_zeros(len(a), 19).index_add(1, sums, pairs), (9, 9))
         return -(two.gather(1, total[:, None] + 9 - torch.arange(10).to(total)) * c.softmax(1)).sum(1).log().sum()
 
-    yield _task("the sum of three digits", lambda: rule(A=a, B=b, C=c, total=total), [a, b, c], by_hand, EXCLUSIVE)
+    yield task("the sum of three digits", lambda: rule(A=a, B=b, C=c, total=total), [a, b, c], by_hand, EXCLUSIVE)
 
 
 WORKLOADS = [taxonomy, tagging, smooth_segments, policy, forecasts, clubs, three_digits]

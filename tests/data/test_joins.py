@@ -33,6 +33,7 @@ RULES = [
     "forall u: P(u) | exists (a, b) in E, (c, d) in F where a == u & b == c: P(d)",
     "forall u: P(u) <-> exactly 1 (a, v) in E where a == u & v != 2: ~P(v)",
     "forall g: mean(P(v) for v where graph[v] == g) >= 0.6 & min(y[v] for v where graph[v] == g) <= -2",
+    "forall g in 0..29: sum(y[v] for v where graph[v] == g) <= sum(P(v) for v where k[v] == g)",
     "forall u in 3..25: exists (a, v) in E, c in 0..2 where a == u & c != v: Kind(v, c) & Kind(u, c)",
 ]
 

@@ -165,7 +165,7 @@ def select(test: Value | None, then: Value, otherwise: Value, op: Op = Op.SELECT
 
 def masked(mask: Guard, value: Node, harmless: float) -> Node:
     found = select(mask, value, harmless)
-    return found if found is value or isinstance(found, Const) else Masked(Op.SELECT, (mask, value, const(harmless)))
+    return Masked(*found.fields) if found is not value and isinstance(found, Apply) else found
 
 
 def merged(test: Node, then: Node, otherwise: Node) -> Node:

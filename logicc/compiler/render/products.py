@@ -189,8 +189,17 @@ def _product_of(factors: Sequence[Node]) -> Node:
     return b.pairwise(b.mul, factors or [const(1.0)])
 
 
+def _keeps_every_position(masks: Sequence[Node], values: dict[Node, Any]) -> bool:
+    """`i != j` does, so its sides need no masked copies."""
+    sides = [side for mask in masks for side in mask.children]
+    is_one_test = len(set(masks)) == 1 and b.is_op(masks[0], Op.NE) and sides[0] is not sides[1]
+    return is_one_test and all(isinstance(side, Axis) and size_in(values, side.size) > 1 for side in sides)
+
+
 def _taken(way: Product, values: dict[Node, Any]) -> Node:
     factors, tensors, numbers = way.factors, [], t.in_order(way.left | way.right)
+    if not factors.tests and _keeps_every_position(factors.masks, values):
+        factors = factors._replace(masks=[])
     inside = [factor for factor in factors.values if factor.axes & way.summed]
     on_left = [factor for factor in inside if factor.axes <= way.left]
     for axes, own in ((way.left, on_left), (way.right, [factor for factor in inside if factor not in on_left])):
@@ -210,5 +219,5 @@ def _taken(way: Product, values: dict[Node, Any]) -> Node:
 
 def with_products(roots: Roots, ways: Sequence[Product], values: dict[Node, Any]) -> Roots:
     """What is left may have further ones, which its own runner finds."""
-    taken = {way.total: _taken(way, values) for way in ways}
+    taken: dict[Node, Node] = {way.total: _taken(way, values) for way in ways}
     return rewritten_in_pairs(roots, lambda old, new: taken.get(old, new))

@@ -58,5 +58,6 @@ def enter_case(
         with w.only_if(beats(last)):
             enter_among(w.constant(0, INT), first, before)
             with w.loop(w.constant(first, INT), w.constant(count, INT), _PLACES, before) as start:
-                with w.only_if(beats(w.binary("add", start, _PLACES - 1)), before):
+                is_reached = beats(w.binary("add", start, _PLACES - 1))
+                with w.only_if(is_reached, before):
                     enter_among(start, _PLACES, before)

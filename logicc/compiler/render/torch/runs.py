@@ -122,7 +122,7 @@ class InTorch:
         """The sums that are better taken as matrix products, at a call's sizes."""
         if for_kernels not in self.ways:
             with untraced(), building(self.table):
-                self.ways[for_kernels] = possible_products(self.given.children, for_kernels)
+                self.ways[for_kernels] = possible_products(tuple(self.given.children), for_kernels)
         ways = self.ways[for_kernels]
         return ways and worth_taking(ways, known, self.least_work, self.budget)
 
