@@ -307,6 +307,16 @@ def test_many_best_cases_with_ties(count, length):
     assert_close(*[torch.autograd.grad(total.sum(), values) for total in (losses, rest)])
 
 
+@pytest.mark.parametrize("options", BACK_ENDS)
+@pytest.mark.parametrize("count", ["at_most 2", "at_most 6", "at_least 3", "exactly 2"])
+@pytest.mark.parametrize("body", ["y[t] > 0", "A(t)"])
+def test_a_count_does_not_hide_nan(body, count, options, limits):
+    limits.kernels, values = count == "at_most 6" and options in BACK_ENDS[::4], torch.randn(2, 20)
+    values[0, 7] = math.nan
+    losses = lc.logic_to_loss(f"{count} t: {body}", SYMBOLS, **options)(y=values, A=values, reduction="none")
+    assert losses.isnan().tolist() == [True, False]
+
+
 @pytest.mark.parametrize("name", ["loss", "rows"])
 def test_short_loops_that_are_written_out(name, watch, limits, monkeypatch):
     monkeypatch.setattr(emitter, "_MANY_CASES", 0)

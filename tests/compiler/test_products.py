@@ -133,7 +133,31 @@ def test_nan_in_a_row_that_is_left_out(dtype, taken):
     assert taken
 
 
+@pytest.mark.parametrize("poison", [math.nan, -math.inf])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "forall m: sum(a[i] * b[i] * S[i, m] for i) <= 0 where keep",
+        "forall m where m < 3: sum(a[n] * b[m] for n where n <= m) <= 0",
+        "forall m where m < 3 & sum(a[n] for n where n // 2 <= m // 2) > 0: b[m] <= 0",
+        "sum(a[i] * S[i, j] * S[j, k] * b[k] for i, j, k where keep & i < 3) <= -1",
+        "sum(b[i] * S[i, j] * a[j] for i, j where i > j + 1) <= 0",
+    ],
+)
+def test_what_a_guard_leaves_out_reaches_nothing(text, poison, taken, limits):
+    a, b = inputs = tensors()
+    a.data[1, 4] = poison
+    rule, found = lc.logic_to_loss(text, {"S": MATRIX}), []
+    for limits.kernels in (False, True):
+        found.append(with_gradients(rule(a=a, b=b, keep=torch.arange(5) != 1), inputs))
+    assert taken and all(part.isfinite().all() for part in found[0])
+    assert_close(*found)
+
+
 def test_integers_keep_their_digits(taken):
+    a, matrix = torch.tensor([[2**24 + 1, -(2**24)]] * 3), torch.ones(3, 2, dtype=torch.int64)
+    rule = lc.logic_to_loss("forall m: sum(a[n] * S[m, n] * c for n) <= 0", {"S": matrix})
+    assert rule(a=a, c=torch.ones(3, dtype=torch.float64)) == 9
     a, matrix = torch.full((2, 3), 2**30 + 1), torch.full((3, 3), 2**30 + 1)
     rule = lc.compile_logic("forall m: sum(S[m, n] * a[n] for n) == total", {"S": matrix})
     assert rule(a=a, total=3 * (2**30 + 1) ** 2 + torch.arange(2)).tolist() == [1, 0]

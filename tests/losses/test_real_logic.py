@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import logicc as lc
 from logicc import Constant, Exists, ForAll, Function, LogicError, Predicate, Variable, compile_logic, logic_to_loss
+from logicc.compiler.runtime import contraction
 
 close = torch.testing.assert_close
 Near = Predicate(func=lambda x, y: torch.exp(-torch.linalg.vector_norm(x - y, dim=-1)))
@@ -223,6 +224,13 @@ def test_monotonicity_over_pairs():
     close(loss(Batch=batch), ((price(batch) - price(batch).T).relu() * (batch[:, :1] <= batch[:, 0])).sum())
 
 
+@pytest.fixture(params=["loops", "matrix products"])
+def is_product(request, monkeypatch):
+    if request.param != "loops":
+        monkeypatch.setattr(contraction, "few_cases", lambda device: 0)
+    return request.param != "loops"
+
+
 @pytest.mark.parametrize("p", [1, 2, 7, 100])
 @pytest.mark.parametrize("spread", [1, 30])
 @pytest.mark.parametrize(
@@ -236,18 +244,18 @@ def test_monotonicity_over_pairs():
         ("forall x, y, z in range(5): R(x, x) -> R(y, 0)", lambda r, f: r.diagonal()[:, None] * f[:, 0]),
     ],
 )
-def test_contraction_agrees_with_broadcasting(text, falsity, spread, p):
+def test_contraction_agrees_with_broadcasting(text, falsity, spread, p, is_product):
     logits = (torch.randn(5, 5) * spread).requires_grad_()
     loss = logic_to_loss(text, {"R": Predicate(activation="sigmoid")}, mode="ltn", forall=lc.PMeanError(p))
     expected = (falsity(logits.double().sigmoid(), (-logits.double()).sigmoid()) ** p).mean() ** (1 / p)
     got = loss(R=logits)
     close(got, expected.float())
     close(torch.autograd.grad(got, logits), torch.autograd.grad(expected, logits))
-    assert "matrix product" in loss.explain(R=logits)
+    assert ("matrix product" in loss.explain(R=logits)) == is_product
 
 
 @pytest.mark.parametrize("p", [2, 30])
-def test_contraction_keeps_its_gradient_where_the_rule_nearly_holds(p):
+def test_contraction_keeps_its_gradient_where_the_rule_nearly_holds(p, is_product):
     logits = (torch.randn(7, 7) - 5).requires_grad_()
     got = logic_to_loss(TRANSITIVE, {"R": Predicate(activation="sigmoid")}, mode="ltn", forall=lc.PMeanError(p))(
         R=logits

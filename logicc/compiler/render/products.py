@@ -1,22 +1,24 @@
 """Takes the large sums of products out of a region, as matrix products. Kernels do the work before and after those.
 
 The choice is made for each shape of call, since a small sum is quicker as loops in the region's one kernel.
+
+A guard becomes a factor of 0 or 1, which does not keep NaN or infinity out of a sum. So wherever a result is not
+finite, the last kernel takes the sum in loops after all.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from logicc.compiler.graph import tensors as t
-from logicc.compiler.graph.nodes import AxisSet, Node, axes_of, substitute
+from logicc.compiler.graph.nodes import AxisSet, Node, substitute
 from logicc.compiler.graph.tensors import Axis, const
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.build import Guard
 from logicc.compiler.ir.gradient import carriers
 from logicc.compiler.ir.nodes import (
     Fold,
@@ -37,10 +39,10 @@ from logicc.compiler.normal.joins import mean_matches
 from logicc.compiler.render.torch.shortcuts import at_once
 from logicc.compiler.runtime import contraction
 from logicc.compiler.schedule.facts import size_in
-from logicc.compiler.semantics.cases import projected
 
 _WORK_PER_ENTRY = 8  # multiplications, from which a product repays the writing and reading of its three tensors
 Roots = tuple[Node | None, ...]
+Values = dict[Node, Any]  # a call's tensors and sizes
 
 
 class _Factors(NamedTuple):
@@ -66,10 +68,6 @@ class _Factors(NamedTuple):
         else:
             self.values.append(node)
 
-    def kept(self, axes: AxisSet) -> Guard:
-        """Where a case that counts has these positions. Anything else may be NaN, which a 0 would not keep out."""
-        return projected(b.all_of([*self.masks, *self.tests]), axes)
-
 
 class Product(NamedTuple):
     """One way to take a sum. Two sides have all the factors that read the `summed` axes, and each lacks some axis."""
@@ -84,10 +82,23 @@ class Product(NamedTuple):
     def result(self) -> AxisSet:
         return (self.left | self.right) - self.summed
 
+    def shared_out(self, factors: Sequence[Node]) -> tuple[list[Node], list[Node], list[Node]]:
+        """Those of the left side, of the right side, and of neither."""
+        inside = [factor for factor in factors if factor.axes & self.summed]
+        left = [factor for factor in inside if factor.axes <= self.left]
+        return left, [own for own in inside if own not in left], [own for own in factors if own not in inside]
+
     def is_read_sparsely(self, guards: Iterable[Node]) -> bool:
         """Whether a mask over pairs picks among the results. Loops skip what it leaves out, which may be nearly all."""
         loads = [node for node in nodes_under(guards) if isinstance(node, Load) and node.axes.isdisjoint(self.summed)]
         return any(load.axes & (self.left - self.right) and load.axes & (self.right - self.left) for load in loads)
+
+    def has_floats(self, values: Values) -> bool:
+        """Sums of integers stay loops, which keep all their digits."""
+        left, right, _ = self.shared_out(self.factors.values)
+        nodes = nodes_under(left + right, lambda own: [own.recurrence] if isinstance(own, Stepwise) else carriers(own))
+        tensors = [values[node] for node in nodes if isinstance(values.get(node), Tensor)]
+        return any(b.is_op(node, Op.REAL) for node in nodes) or any(tensor.is_floating_point() for tensor in tensors)
 
 
 def _ways(total: Reduce) -> Iterator[Product]:
@@ -104,13 +115,10 @@ def _ways(total: Reduce) -> Iterator[Product]:
                 yield Product(total, factors, left, right, (left & right & frozenset(total.over)) - elsewhere)
 
 
-def _usual_operands(for_kernels: bool) -> Callable[[Node], Iterable[Node]]:
-    def operands(node: Node) -> Iterable[Node]:
-        if isinstance(node, Stepwise):
-            return [node.recurrence if for_kernels else node.at_once]
-        return node.children[::2] if b.is_op(node, Op.RARELY) else operands_of(node)
-
-    return operands
+def _usual_operands(node: Node) -> Iterable[Node]:
+    if isinstance(node, Stepwise):
+        return [node.recurrence]
+    return node.children[::2] if b.is_op(node, Op.RARELY) else operands_of(node)
 
 
 def _stands_alone(total: Reduce) -> bool:
@@ -120,13 +128,12 @@ def _stands_alone(total: Reduce) -> bool:
     return not any(isinstance(node, Piece) and node.recurrent for node in nodes_under(at_once((total,))))
 
 
-def possible_products(roots: Roots, for_kernels: bool) -> list[Product]:
-    """Among the sums that every call takes."""
-    nodes = nodes_under(filter(None, roots), _usual_operands(for_kernels))
+def possible_products(region: Region) -> list[Product]:
+    """Among the sums that a kernel takes in every call."""
+    nodes = nodes_under(region.children, _usual_operands)
     loops = [node for node in nodes if type(node) is Reduce]
-    ways = [
-        way for loop in loops if loop.fold is Fold.SUM and len(loop.axes) + len(loop.over) > 2 for way in _ways(loop)
-    ]
+    sums = [loop for loop in loops if loop.fold is Fold.SUM and len(loop.axes) + len(loop.over) > 2]
+    ways = [way for total in sums for way in _ways(total)]
     if not ways or any(isinstance(node, Match) for node in nodes):
         return []
     guards = {loop: loop.guard for loop in loops if loop.guard}
@@ -138,14 +145,7 @@ def possible_products(roots: Roots, for_kernels: bool) -> list[Product]:
     ]
 
 
-def _has_floats(total: Reduce, values: dict[Node, Any]) -> bool:
-    """Sums of integers stay loops, which keep all their digits."""
-    nodes = nodes_under([total], lambda node: [node.recurrence] if isinstance(node, Stepwise) else carriers(node))
-    tensors = [values[node] for node in nodes if isinstance(values.get(node), Tensor)]
-    return any(b.is_op(node, Op.REAL) for node in nodes) or any(tensor.is_floating_point() for tensor in tensors)
-
-
-def worth_taking(ways: Sequence[Product], values: dict[Node, Any], least_work: int, budget: int) -> list[Product]:
+def worth_taking(ways: Sequence[Product], values: Values, least_work: int, budget: int) -> list[Product]:
     """At these sizes, the way to take each sum that needs the least memory, if it gains anything."""
 
     def cases(axes: AxisSet) -> int:
@@ -154,18 +154,16 @@ def worth_taking(ways: Sequence[Product], values: dict[Node, Any], least_work: i
     def entries(way: Product) -> list[int]:
         return [cases(axes) for axes in (way.left, way.right, way.result)]
 
-    if any(type(cases(way.left | way.right)) is not int for way in ways):  # a tracer's sizes are not to be compared
-        return []
     room = max([budget, *[value.numel() for value in values.values() if isinstance(value, Tensor)]])
     best: dict[Node, Product] = {}
     for way in sorted(ways, key=lambda way: sum(entries(way))):
         gains = cases(way.left | way.right) > least_work + _WORK_PER_ENTRY * sum(entries(way))
-        if gains and max(entries(way)) <= room and _has_floats(way.total, values):
+        if gains and max(entries(way)) <= room and way.has_floats(values):
             best.setdefault(way.total, way)
     return list(best.values())
 
 
-def _as_laid_out(axes: AxisSet, reader: Node, values: dict[Node, Any]) -> list[Axis]:
+def _as_laid_out(axes: AxisSet, reader: Node, values: Values) -> list[Axis]:
     """In the order in which they lie in the tensors that are read, so that kernels need not transpose."""
     loads = [node for node in nodes_under([reader]) if isinstance(node, Load) and node.source in values]
     strides: dict[Axis | None, int] = {}
@@ -174,50 +172,47 @@ def _as_laid_out(axes: AxisSet, reader: Node, values: dict[Node, Any]) -> list[A
     return sorted(t.in_order(axes), key=lambda axis: (axis.role != t.BATCH, -strides.get(axis, 1)))
 
 
-def _as_tensor(value: Node, axes: AxisSet, values: dict[Node, Any]) -> tuple[Node, Sequence[Node]]:
+def _as_tensor(value: Node, axes: AxisSet, values: Values) -> tuple[Node, Sequence[Node]]:
     """With the axes of its dimensions. A tensor that is read whole needs no copy."""
     if type(value) is Load and value.source in values and len(value.indices) == len(axes):
         shape = [size_in(values, index.size) if isinstance(index, Axis) else None for index in value.indices]
         if shape == [*values[value.source].shape]:
             return value.source, value.indices
     order = _as_laid_out(axes, value, values)
-    dims = t.canonical(order)  # so that X[i] and X[j] are one tensor
+    dims = t.canonical(order)  # so that P(i) and P(j) are one tensor
     return Region(dims, substitute(value, dict(zip(order, dims)))), order
 
 
-def _product_of(factors: Sequence[Node]) -> Node:
-    return b.pairwise(b.mul, factors or [const(1.0)])
+def _is_finite(value: Node) -> Node:
+    return b.less(b.apply(Op.ABS, value), math.inf)
 
 
-def _keeps_every_position(masks: Sequence[Node], values: dict[Node, Any]) -> bool:
-    """`i != j` does, so its sides need no masked copies."""
-    sides = [side for mask in masks for side in mask.children]
-    is_one_test = len(set(masks)) == 1 and b.is_op(masks[0], Op.NE) and sides[0] is not sides[1]
-    return is_one_test and all(isinstance(side, Axis) and size_in(values, side.size) > 1 for side in sides)
+def _multiplied(factors: Sequence[Node]) -> Node:
+    """NaN unless it is finite. Then no factor gets a gradient, which would be 0 times another."""
+    if len(factors) < 2:
+        return factors[0] if factors else const(1.0)
+    is_finite = _is_finite(b.pairwise(b.mul, factors))
+    return b.select(is_finite, b.pairwise(b.mul, [b.select(is_finite, own, 0) for own in factors]), math.nan)
 
 
-def _taken(way: Product, values: dict[Node, Any]) -> Node:
-    factors, tensors, numbers = way.factors, [], t.in_order(way.left | way.right)
-    if not factors.tests and _keeps_every_position(factors.masks, values):
-        factors = factors._replace(masks=[])
-    inside = [factor for factor in factors.values if factor.axes & way.summed]
-    on_left = [factor for factor in inside if factor.axes <= way.left]
-    for axes, own in ((way.left, on_left), (way.right, [factor for factor in inside if factor not in on_left])):
-        tensors.append(_as_tensor(b.select(factors.kept(axes), _product_of(own), 0.0), axes, values))
-    (left, first), (right, second), dims = *tensors, _as_laid_out(way.result, way.total, values)
-    subscripts = tuple([tuple(map(numbers.index, axes)) for axes in (first, second, dims)])
-    result = b.load(t.whole(contraction.summed, subscripts, left, right), dims)
-    rest = [result, *[factor for factor in factors.values if factor not in inside]]
-    over = [axis for axis in way.total.over if axis not in way.summed]
-    guard = b.all_of(test for test in factors.tests if test.axes.isdisjoint(way.summed))
-    body = _product_of([b.masked(factors.kept(axes_of([factor])), factor, 1.0) for factor in rest[1:]] + rest[:1])
-    total = b.reduce(Fold.SUM, over, guard, body) if over else b.select(guard, body, 0.0)
-    return b.masked(
-        b.all_of(mask for mask in factors.masks if mask not in factors.tests and mask.axes <= total.axes), total, 1.0
+def _taken(way: Product, values: Values) -> Node:
+    total, numbers = way.total, t.in_order(way.left | way.right)
+    (*sides, others), (*tests, other_tests) = way.shared_out(way.factors.values), way.shared_out(way.factors.tests)
+    (left, first), (right, second) = (
+        _as_tensor(b.select(b.all_of(own), _multiplied(side), 0.0), axes, values)
+        for side, own, axes in zip(sides, tests, (way.left, way.right))
     )
+    dims = _as_laid_out(way.result, total, values)
+    subscripts = tuple([tuple(map(numbers.index, axes)) for axes in (first, second, dims)])
+    body = _multiplied([b.load(t.whole(contraction.summed_where_finite, subscripts, left, right), dims), *others])
+    over, guard = [axis for axis in total.over if axis not in way.summed], b.all_of(other_tests)
+    usual = b.reduce(Fold.SUM, over, guard, body) if over else b.select(guard, body, 0.0)
+    # Padding may be NaN. Outside the masks that lie around the sum, any harmless number will do.
+    around = b.all_of(mask for mask in way.factors.masks if mask not in way.factors.tests and mask.axes <= total.axes)
+    usual = b.select(around, usual, 1.0)
+    return Stepwise(b.select(b.invert(_is_finite(usual)), total, usual, Op.RARELY), total)
 
 
-def with_products(roots: Roots, ways: Sequence[Product], values: dict[Node, Any]) -> Roots:
-    """What is left may have further ones, which its own runner finds."""
+def with_products(roots: Roots, ways: Sequence[Product], values: Values) -> Roots:
     taken: dict[Node, Node] = {way.total: _taken(way, values) for way in ways}
     return rewritten_in_pairs(roots, lambda old, new: taken.get(old, new))

@@ -193,7 +193,7 @@ class Runner:
             return None
         if pads_too_much(self.kernel_nodes, lambda size: size_in(dict(known), size)):
             return None
-        if self.in_torch.products_for(dict(known), True):
+        if self.in_torch.products_for(dict(known)):
             return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):

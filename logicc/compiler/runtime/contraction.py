@@ -13,6 +13,7 @@ from logicc.compiler.runtime.execution import exceeds, precisely
 from logicc.compiler.runtime.site import Site
 from logicc.compiler.tracing import PlanOutdated
 from logicc.errors import LimitError
+from logicc.torch_internals import AutogradContext
 
 # A sum of p-th powers underflows only where the p-mean is under 1e-7, if p is at most:
 _FLOAT32_POWER, _FLOAT64_POWER = 4, 40
@@ -79,10 +80,32 @@ def summed(subscripts: Subscripts, *operands: Tensor) -> Tensor:
     if len(operands) == 1:
         return torch.einsum(operands[0], *subscripts)
     a, c = operands
-    if a.dtype != c.dtype or a.dtype.itemsize < 4 or not a.is_floating_point():
+    if a.dtype != c.dtype or a.dtype not in (torch.float32, torch.float64):
         dtype = torch.promote_types(torch.promote_types(a.dtype, c.dtype), torch.float32)
         a, c = a.to(dtype), c.to(dtype)
     return precisely(partial(_product, subscripts), a, c)
+
+
+class _WhereFinite(torch.autograd.Function):
+    """Only the finite results get a gradient. The others get 0, which times NaN or infinity must stay 0."""
+
+    @staticmethod
+    def forward(context: AutogradContext, subscripts: Subscripts, a: Tensor, c: Tensor) -> Tensor:
+        context.subscripts = subscripts
+        context.save_for_backward(a, c)
+        return summed(subscripts, a, c)
+
+    @staticmethod
+    def backward(context: AutogradContext, arriving: Tensor) -> tuple[Tensor | None, ...]:
+        (first, second, result), (a, c) = context.subscripts, context.saved_tensors
+        passes = zip(context.needs_input_grad[1:], ((result, second, first), (result, first, second)), (c, a))
+        return None, *[
+            summed(subscripts, arriving, other.nan_to_num(0, 0, 0)) if is_trained else None
+            for is_trained, subscripts, other in passes
+        ]
+
+
+summed_where_finite = _WhereFinite.apply
 
 
 def share(used: int, count: int) -> float:

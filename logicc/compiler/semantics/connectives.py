@@ -168,11 +168,7 @@ class Connectives:
                     chances.of_cases(meaning, cases, *self.sides(meaning, cases.body, is_wide, cases.mask))
                 )
             case KthLargest(k):
-                place, case = self.ranking(cases, k, True)
-                last = ranked.chosen(cases, place, substitute(case, {place: const(k - 1)}))
-                return scaled.chosen(
-                    last.guard, self.views.number(last.body, is_wide, last.mask), scaled.known(False, is_wide)
-                )
+                return self.kth_largest(cases, k, is_wide)
             case OnBest(inner):
                 return self.of_cases(inner.meaning, self.best(meaning, cases), is_wide)
         assert isinstance(meaning, Basic)
@@ -226,7 +222,17 @@ class Connectives:
         return None
 
     def loss(self, node: Node, mask: Guard) -> Node:
-        return b.neg(self.views.log(node, mask))
+        """As a key for the cases that are let off. NaN comes last, so that it stays among the others, and shows."""
+        loss = b.neg(self.views.log(node, mask))
+        return b.select(b.is_nan(loss), -math.inf, loss)
+
+    def kth_largest(self, cases: Walk, k: int, is_wide: bool) -> Scaled:
+        place, case = self.ranking(cases, k, True)
+        first, last = (ranked.chosen(cases, place, substitute(case, {place: const(at)})) for at in (0, k - 1))
+        found = self.views.number(last.body, is_wide, last.mask)
+        has_nan = b.is_nan(self.key(first.body, True, first.mask))  # which a ranking puts first
+        found = replace(found, mantissa=b.select(has_nan, math.nan, found.mantissa))
+        return scaled.chosen(last.guard, found, scaled.known(False, is_wide))
 
     def sum_of_truths(self, node: Joined, is_wide: bool, mask: Guard) -> Scaled:
         total = self.folded(Fold.SUM, self.cases_of(node, mask), is_wide)

@@ -64,7 +64,6 @@ class InTorch:
         self.has_kernels = targets.target_for(mode.device) is not None and not mode.traced
         self.may_stage = has_plug_ins and self.has_kernels
         self.least_work = contraction.few_cases(mode.device)  # of a matrix product
-        self.ways: dict[bool, list[Product]] = {}  # in the forms for kernels, and in those for torch
         self.repeats: dict[Hashable, Repeat | None] = {}  # by the values' layouts. None until those come again
         self.has_tiles = self.has_products = False  # in the latest call
 
@@ -118,20 +117,23 @@ class InTorch:
         """Of the latest call, for `explain`."""
         return "matrix product" if self.has_products else "torch, in tiles" if self.has_tiles else "torch"
 
-    def products_for(self, known: dict[Node, Any], for_kernels: bool) -> list[Product]:
-        """The sums that are better taken as matrix products, at a call's sizes."""
-        if for_kernels not in self.ways:
-            with untraced(), building(self.table):
-                self.ways[for_kernels] = possible_products(tuple(self.given.children), for_kernels)
-        ways = self.ways[for_kernels]
-        return ways and worth_taking(ways, known, self.least_work, self.budget)
+    @cached_property
+    def ways(self) -> list[Product]:
+        with untraced(), building(self.table):
+            return possible_products(self.given)
+
+    def products_for(self, known: dict[Node, Any]) -> list[Product]:
+        """The sums that are better taken as matrix products between kernels, at a call's sizes."""
+        if not (self.has_kernels and limits.kernels and is_eager()) or is_jit_traced():
+            return []
+        return self.ways and worth_taking(self.ways, known, self.least_work, self.budget)
 
     @property
     def budget(self) -> int:
         return limits.memory if self.is_on_cpu else limits.accelerator_memory
 
     def around_products(self, known: dict[Node, Any]) -> Block | None:
-        if not (ways := self.products_for(known, self.has_kernels and limits.kernels and is_eager())):
+        if not (ways := self.products_for(known)):
             return None
         with untraced(), building(self.table):
             rest = with_parts(self.given, lambda parts: with_products(parts, ways, known))
