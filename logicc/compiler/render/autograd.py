@@ -56,7 +56,7 @@ class _Gradient(torch.autograd.Function):
         launches, in_torch, unused = context.call
         gradients: Sequence[Tensor | None] | None = None
         if not torch.is_grad_enabled() and is_eager() and is_ordinary(arriving, launches.device):
-            if unused and not arriving.dim():
+            if unused:  # so the result is a scalar
                 # Autograd may keep these tensors as they are, so a second backward pass computes its own.
                 found, factor = unused.pop()
                 launches.forward.scale(found, factor, arriving)

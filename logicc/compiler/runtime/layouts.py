@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter, is_, itemgetter
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from logicc.compiler.runtime.execution import ORDINARY
+from logicc.compiler.runtime.source import Source, as_tuple
 from logicc.torch_internals import is_eager, layout_guard, settings_guard
 
 Test = Callable[[Sequence[Any]], bool]
-_address, _is_nested = Tensor.data_ptr, attrgetter("is_nested")
 
 
 def add_layouts(key: list[Any], values: Iterable[Any]) -> bool:
@@ -53,29 +53,21 @@ def lying_as(values: Sequence[Any]) -> Test:
     It passes only in eager torch, under today's settings, and where the same values are one object. It may fail
     where the layouts are equal, so it only serves to try the latest call's before looking one up.
     """
-    firsts = first_places(values)
-    are_tensors = [isinstance(value, Tensor) for value in values]
-    distinct = [place for place, first in enumerate(firsts) if first == place and are_tensors[place]]
-    lie_alike, has_same_settings = layout_guard([values[place] for place in distinct]), settings_guard()
-
-    def tensors_fit(tensors: Sequence[Tensor]) -> bool:
-        try:  # these come first, since the guard ends the process on a tensor that has no strides
-            are_dense = is_eager() and all(map(_address, tensors)) and not any(map(_is_nested, tensors))
-        except (RuntimeError, TypeError):  # it has no memory of its own, or is no tensor
-            return False
-        return are_dense and lie_alike(*tensors) and has_same_settings()
-
-    if len(distinct) == len(values):
-        return tensors_fit
-    tensors_of = picker(distinct)
-    twins_of = picker([first if are_tensors[place] else place for place, first in enumerate(firsts)])
-    others = [(place, type(value), value) for place, value in enumerate(values) if not are_tensors[place]]
-    has_twins = len(distinct) + len(others) < len(values)
-
-    def all_fit(given: Sequence[Any]) -> bool:
-        for place, kind, value in others:
-            if type(given[place]) is not kind or given[place] != value:
-                return False
-        return tensors_fit(tensors_of(given)) and (not has_twins or all(map(is_, given, twins_of(given))))
-
-    return all_fit
+    source, tensors, tests = Source("values"), dict[str, Tensor](), list[str]()
+    names = [source.variable() for _ in values]
+    for name, value, first in zip(names, values, first_places(values)):
+        if not isinstance(value, Tensor):
+            tests.append(f"type({name}) is {source.name(type(value))} and {name} == {source.name(value)}")
+        elif name != names[first]:
+            tests.append(f"{name} is {names[first]}")
+        else:  # the guard would end the process on a tensor that has no strides
+            tensors[name] = value
+            tests.append(f"{source.name(Tensor.data_ptr)}({name}) and not {name}.is_nested")
+    lie_alike = layout_guard([*tensors.values()])
+    tests += f"{source.name(lie_alike)}({', '.join(tensors)})", f"{source.name(settings_guard())}()"
+    source.line(f"{as_tuple(names)} = values")
+    with source.under("try"):
+        source.line(f"return {source.name(is_eager)}() and {' and '.join(tests)}")
+    with source.under("except (RuntimeError, TypeError)"):  # it has no memory of its own, or is no tensor
+        source.line("return False")
+    return source.function()
