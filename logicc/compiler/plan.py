@@ -13,6 +13,7 @@ from logicc.compiler.ir.nodes import (
     Axes,
     Plain,
     Region,
+    with_parts,
 )
 from logicc.compiler.ir.verifier import verify
 from logicc.compiler.model_steps import ModelSteps, PlainTerm
@@ -20,7 +21,6 @@ from logicc.compiler.render.cpu.kept_cases import kept_cases, kept_positions
 from logicc.compiler.render.regions import Runner
 from logicc.compiler.render.torch.layout import Layout
 from logicc.compiler.render.torch.renderer import Renderer, real_of
-from logicc.compiler.render.torch.runs import with_parts
 from logicc.compiler.render.torch.shortcuts import at_once, for_torch
 from logicc.compiler.render.torch.stages import Stages
 from logicc.compiler.runtime import kernels

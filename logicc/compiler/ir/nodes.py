@@ -381,3 +381,9 @@ def rewritten_in_pairs(roots: Roots, rewrite: Callable[[Node, Any], Node]) -> Ro
     nodes = nodes_under(root for root in roots if root is not None)
     originals = iter(nodes)
     return rewritten(roots, lambda node: rewrite(next(originals), node), nodes)
+
+
+def with_parts(region: Region, rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Region:
+    """With its body rewritten, and a ranking's guard."""
+    names = ("body", "guard") if isinstance(region, Ranking) else ("body",)
+    return region.changed(**dict(zip(names, rewrite(tuple([getattr(region, name) for name in names])))))

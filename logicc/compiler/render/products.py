@@ -1,7 +1,5 @@
 """Takes the large sums of products out of a region, as matrix products. Kernels do the work before and after those.
 
-The choice is made for each shape of call, since a small sum is quicker as loops in the region's one kernel.
-
 A guard becomes a factor of 0 or 1, which does not keep NaN or infinity out of a sum. So wherever a result is not
 finite, the last kernel takes the sum in loops after all.
 """
@@ -34,6 +32,7 @@ from logicc.compiler.ir.nodes import (
     nodes_under,
     operands_of,
     rewritten_in_pairs,
+    with_parts,
 )
 from logicc.compiler.normal.joins import mean_matches
 from logicc.compiler.render.torch.shortcuts import at_once
@@ -41,7 +40,6 @@ from logicc.compiler.runtime import contraction
 from logicc.compiler.schedule.facts import size_in
 
 _WORK_PER_ENTRY = 8  # multiplications, from which a product repays the writing and reading of its three tensors
-Roots = tuple[Node | None, ...]
 Values = dict[Node, Any]  # a call's tensors and sizes
 
 
@@ -213,6 +211,6 @@ def _taken(way: Product, values: Values) -> Node:
     return Stepwise(b.select(b.invert(_is_finite(usual)), total, usual, Op.RARELY), total)
 
 
-def with_products(roots: Roots, ways: Sequence[Product], values: Values) -> Roots:
+def with_products(region: Region, ways: Sequence[Product], values: Values) -> Region:
     taken: dict[Node, Node] = {way.total: _taken(way, values) for way in ways}
-    return rewritten_in_pairs(roots, lambda old, new: taken.get(old, new))
+    return with_parts(region, lambda parts: rewritten_in_pairs(parts, lambda old, new: taken.get(old, new)))

@@ -23,9 +23,11 @@ from logicc.compiler.render.autograd import Launches, joined, layouts_of
 from logicc.compiler.render.llvm.kernel import Kernel, Launch, Outcome
 from logicc.compiler.render.llvm.memory import STORED
 from logicc.compiler.render.llvm.places import gradient_strides
+from logicc.compiler.render.product_steps import ProductSteps
 from logicc.compiler.render.torch.joins import pads_too_much
 from logicc.compiler.render.torch.renderer import real_of
 from logicc.compiler.render.torch.runs import InTorch, Render, is_column
+from logicc.compiler.render.torch.stages import Stages
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import is_ordinary, plain
 from logicc.compiler.runtime.layouts import add_layouts, lying_as, never
@@ -96,6 +98,9 @@ class Runner:
         self.launches: dict[Hashable, Launches | None] = {}
         self.latest: Launches | None = None
         self.in_torch = InTorch(region, mode, render, self.inputs, sites, may_compile and is_foreign)
+        inputs = self.inputs  # and not this runner, which is to be freed without a collection
+        self.products = ProductSteps(region, mode.device, lambda rest: render(Stages([], rest), inputs))
+        self.in_torch.products = self.products if self.target else None
         self.ran = ""  # for `explain`
 
     def __call__(self, checks: Checks, *values: Any) -> Tensor:
@@ -172,7 +177,8 @@ class Runner:
     def through_torch(self, checks: Checks, values: Sequence[Any]) -> Tensor:
         result = self.in_torch(checks, values)
         if not torch.compiler.is_compiling():
-            self.ran = self.in_torch.way
+            way = self.in_torch
+            self.ran = "matrix product" if way.has_products else "torch, in tiles" if way.has_tiles else "torch"
         return result
 
     def prepared(self, key: tuple[Any, ...], values: Sequence[Any]) -> Launches | None:
@@ -193,7 +199,7 @@ class Runner:
             return None
         if pads_too_much(self.kernel_nodes, lambda size: size_in(dict(known), size)):
             return None
-        if self.in_torch.products_for(dict(known)):
+        if self.products.chosen(dict(known)):
             return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):

@@ -14,16 +14,16 @@ from logicc.budgets import deep_recursion, limits
 from logicc.compiler.graph import tensors as t
 from logicc.compiler.graph.nodes import Node, building, current_table
 from logicc.compiler.ir.deciding import decided
-from logicc.compiler.ir.nodes import Ranking, Region, nodes_under
+from logicc.compiler.ir.nodes import Ranking, Region, nodes_under, with_parts
 from logicc.compiler.render import targets
 from logicc.compiler.render.llvm.memory import STORED
-from logicc.compiler.render.products import Product, possible_products, with_products, worth_taking
+from logicc.compiler.render.product_steps import ProductSteps
 from logicc.compiler.render.torch.joins import unpadded
 from logicc.compiler.render.torch.repeats import Repeat, run_and_shorten
 from logicc.compiler.render.torch.shortcuts import at_once
 from logicc.compiler.render.torch.stages import Stages, staged
 from logicc.compiler.render.torch.tiles import Cutting, Peaks
-from logicc.compiler.runtime import algebra, contraction
+from logicc.compiler.runtime import algebra
 from logicc.compiler.runtime.blocks import Block
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import ORDINARY, plain
@@ -44,11 +44,6 @@ def is_column(node: Node) -> bool:
     return isinstance(node, t.Output) and node.selectors == 0 and len(node.call.dims) == 1
 
 
-def with_parts(region: Region, rewrite: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> Region:
-    names = ("body", "guard") if isinstance(region, Ranking) else ("body",)
-    return region.changed(**dict(zip(names, rewrite(tuple([getattr(region, name) for name in names])))))
-
-
 class InTorch:
     """The first of the `inputs` are the tensors that are loaded from, each with its site."""
 
@@ -61,10 +56,9 @@ class InTorch:
         self.is_on_cpu, self.ranks_cases = mode.device.type == "cpu", isinstance(region, Ranking)
         self.for_graphs = render(self.region, inputs) if mode.traced else None  # which can work out no flag ahead
         self.blocks: dict[Hashable, tuple[object, Block]] = {}  # each for the latest sizes that needed tiles, or none
-        self.has_kernels = targets.target_for(mode.device) is not None and not mode.traced
-        self.may_stage = has_plug_ins and self.has_kernels
-        self.least_work = contraction.few_cases(mode.device)  # of a matrix product
+        self.may_stage = has_plug_ins and targets.target_for(mode.device) is not None
         self.repeats: dict[Hashable, Repeat | None] = {}  # by the values' layouts. None until those come again
+        self.products: ProductSteps | None = None  # which a runner sets if it has kernels
         self.has_tiles = self.has_products = False  # in the latest call
 
     @cached_property
@@ -112,41 +106,13 @@ class InTorch:
             self.repeats[key] = None
         return block.run(inputs)[0]
 
-    @property
-    def way(self) -> str:
-        """Of the latest call, for `explain`."""
-        return "matrix product" if self.has_products else "torch, in tiles" if self.has_tiles else "torch"
-
-    @cached_property
-    def ways(self) -> list[Product]:
-        with untraced(), building(self.table):
-            return possible_products(self.given)
-
-    def products_for(self, known: dict[Node, Any]) -> list[Product]:
-        """The sums that are better taken as matrix products between kernels, at a call's sizes."""
-        if not (self.has_kernels and limits.kernels and is_eager()) or is_jit_traced():
-            return []
-        return self.ways and worth_taking(self.ways, known, self.least_work, self.budget)
-
-    @property
-    def budget(self) -> int:
-        return limits.memory if self.is_on_cpu else limits.accelerator_memory
-
-    def around_products(self, known: dict[Node, Any]) -> Block | None:
-        if not (ways := self.products_for(known)):
-            return None
-        with untraced(), building(self.table):
-            rest = with_parts(self.given, lambda parts: with_products(parts, ways, known))
-            if rest not in self.blocks:
-                self.blocks[rest] = None, self.render(Stages([], rest), self.inputs)
-        return self.blocks[rest][1]
-
     def block_for(self, values: Sequence[Any]) -> Block:
-        known, budget = self.known(values), self.budget
-        number, block = partial(size_in, known), self.around_products(known)
+        known = self.known(values)
+        number, block = partial(size_in, known), self.products and self.products.block_for(known)
         self.has_products, self.has_tiles = block is not None, False
         if block:
             return block
+        budget = limits.memory if self.is_on_cpu else limits.accelerator_memory
         holding, lengths = tuple(filter(number, self.flags)), [[*map(number, peak)] for peak in self.peaks]
         self.has_tiles = has_tiles = any([type(cases) is int and cases > budget for cases in map(math.prod, lengths)])  # noqa: C419
         key = holding, has_tiles, self.may_stage and limits.kernels
