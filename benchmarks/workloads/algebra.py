@@ -44,7 +44,7 @@ def many_best(options):
         excess = y.relu()
         return excess.sum() - excess.topk(50, sorted=False).values.sum()
 
-    yield task("at most 50 of 1,000 values", lambda: rule(y=y), [y], by_hand)
+    yield task("at most 50 of 1,000 values", lambda: rule(y=y), [y], by_hand, "a count adds up distances")
 
 
 def few_triples(options):

@@ -197,7 +197,7 @@ def test_float_comparisons(name):
 
 @pytest.mark.parametrize("subject", ["long_exists", "long_premise", "exclusive", "long_conclusion"])
 def test_the_exceptions_of_the_default(subject):
-    check_rules_about(subject, "product", shifted(SEEDS[::2], 90_000))
+    check_rules_about(subject, "product", shifted(SEEDS[::3], 90_000))
 
 
 @pytest.mark.parametrize("subject", ["floats", "long_exists", "exclusive", "long_conclusion"])

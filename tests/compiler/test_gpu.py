@@ -295,7 +295,7 @@ def test_no_memory_goes_to_what_is_not_needed(driver):
 
 
 def test_a_p_mean_is_a_matrix_product_once_it_has_many_cases(driver, monkeypatch):
-    monkeypatch.setattr(contraction, "few_cases", lambda device: 11**3)
+    monkeypatch.setattr(contraction, "few_cases", lambda on_host: 11**3)
     loss = loss_of("triples", mode="ltn")
     for size, launches in ((11, 3), (12, 10)):
         values = {"Y": logits(size, size)}

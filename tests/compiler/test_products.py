@@ -71,7 +71,7 @@ def taken(monkeypatch):
     """The matrix products that have run."""
     found, multiply = [], contraction.precisely
     monkeypatch.setattr(products, "_WORK_PER_ENTRY", 0)
-    monkeypatch.setattr(contraction, "few_cases", lambda device: 0)
+    monkeypatch.setattr(contraction, "few_cases", lambda on_host: 0)
     monkeypatch.setattr(contraction, "precisely", lambda *given: found.append(given) or multiply(*given))
     return found
 

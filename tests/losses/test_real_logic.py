@@ -227,7 +227,7 @@ def test_monotonicity_over_pairs():
 @pytest.fixture(params=["loops", "matrix products"])
 def is_product(request, monkeypatch):
     if request.param != "loops":
-        monkeypatch.setattr(contraction, "few_cases", lambda device: 0)
+        monkeypatch.setattr(contraction, "few_cases", lambda on_host: 0)
     return request.param != "loops"
 
 

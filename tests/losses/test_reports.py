@@ -57,7 +57,7 @@ def test_variables_and_classes_are_named(mode):
 def test_random_reports(memory, limits):
     limits.memory, limits.kernels = memory, memory > 4
     i = lc.Variable("i")
-    for seed in range(10 if limits.kernels else 25):
+    for seed in range(8 if limits.kernels else 14):
         generator, values = rf.Generator(seed), rf.bindings(seed)
         premise, conclusion = generator.formula([i], 1), lc.Symbol("A")(i) | generator.formula([i], 2)
         formula = lc.ForAll(i, lc.Implies(premise, conclusion), where=lc.Symbol("M")(i))

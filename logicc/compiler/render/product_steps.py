@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cached_property
 
-import torch
-
 from logicc.budgets import limits
 from logicc.compiler.graph.nodes import building, current_table
 from logicc.compiler.ir.nodes import Region
@@ -19,8 +17,8 @@ from logicc.torch_internals import is_eager, is_jit_traced, untraced
 class ProductSteps:
     """For a region that has kernels. `render` gives the steps of another region with the same inputs."""
 
-    def __init__(self, region: Region, device: torch.device, render: Callable[[Region], Block]) -> None:
-        self.region, self.device, self.render, self.table = region, device, render, current_table()
+    def __init__(self, region: Region, on_host: bool, render: Callable[[Region], Block]) -> None:
+        self.region, self.on_host, self.render, self.table = region, on_host, render, current_table()
         self.blocks: dict[Region, Block] = {}
 
     @cached_property
@@ -31,8 +29,8 @@ class ProductSteps:
     def chosen(self, values: Values) -> list[Product]:
         if not (limits.kernels and is_eager() and not is_jit_traced() and self.possible):
             return []
-        budget = limits.memory if self.device.type == "cpu" else limits.accelerator_memory
-        return worth_taking(self.possible, values, contraction.few_cases(self.device), budget)
+        budget = limits.memory if self.on_host else limits.accelerator_memory
+        return worth_taking(self.possible, values, contraction.few_cases(self.on_host), budget)
 
     def block_for(self, values: Values) -> Block | None:
         if not (ways := self.chosen(values)):

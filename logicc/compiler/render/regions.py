@@ -99,7 +99,7 @@ class Runner:
         self.latest: Launches | None = None
         self.in_torch = InTorch(region, mode, render, self.inputs, sites, may_compile and is_foreign)
         inputs = self.inputs  # and not this runner, which is to be freed without a collection
-        self.products = ProductSteps(region, mode.device, lambda rest: render(Stages([], rest), inputs))
+        self.products = ProductSteps(region, mode.reads_freely, lambda rest: render(Stages([], rest), inputs))
         self.in_torch.products = self.products if self.target else None
         self.ran = ""  # for `explain`
 

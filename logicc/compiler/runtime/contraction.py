@@ -44,13 +44,13 @@ def refuse_too_many(count: int, site: Site) -> None:
         )
 
 
-def few_cases(device: torch.device) -> int:
-    return _FEW_ON_A_CPU if device.type == "cpu" else _FEW_ON_A_GPU
+def few_cases(on_host: bool) -> int:
+    return _FEW_ON_A_CPU if on_host else _FEW_ON_A_GPU
 
 
-def while_few(count: int, device: torch.device, ceiling: Ceiling) -> None:
+def while_few(count: int, on_host: bool, ceiling: Ceiling) -> None:
     """For a plan that has loops in the place of a matrix product."""
-    if count > few_cases(device) or not limits.kernels or torch.are_deterministic_algorithms_enabled():
+    if count > few_cases(on_host) or not limits.kernels or torch.are_deterministic_algorithms_enabled():
         ceiling.needs_products = True
         raise PlanOutdated
 

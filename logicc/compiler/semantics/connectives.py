@@ -328,7 +328,7 @@ class Connectives:
         if not ceiling or ceiling.needs_products or any(isinstance(own, t.Call) for own in walk([count])):
             return False
         self.walker.limits = {
-            t.whole(contraction.while_few, count, t.Context("device"), ceiling): None
+            t.whole(contraction.while_few, count, t.Context("reads_freely"), ceiling): None
         } | self.walker.limits
         return True
 
