@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Collection
 
 from logicc.compiler.graph.nodes import Node
-from logicc.compiler.graph.tensors import Flag, const, value_of
+from logicc.compiler.graph.tensors import Flag, const
 from logicc.compiler.ir import build as b
-from logicc.compiler.ir.nodes import Apply, Check, Fold, Masked, Op, Reduce, rewritten
+from logicc.compiler.ir.nodes import Apply, Check, Fold, Op, Reduce, rewritten
 
 _BUILDERS: dict[Op, Callable[..., Node]] = {Op.SELECT: b.select, Op.AND: b.both, Op.OR: b.either, Op.NOT: b.invert}
 
@@ -20,8 +20,6 @@ def decided(roots: tuple[Node | None, ...], holding: Collection[Node]) -> tuple[
         match node:
             case Flag():
                 return const(node in holding)
-            case Masked(_, (mask, value, harmless)):
-                return b.masked(mask, value, value_of(harmless))
             case Apply(Op.RARELY, (test, then, otherwise)):
                 return b.select(test, then, otherwise, Op.RARELY)
             case Apply(op, operands) if op in _BUILDERS:

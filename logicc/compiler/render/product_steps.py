@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import cached_property
 
 from logicc.budgets import limits
-from logicc.compiler.graph.nodes import building, current_table
+from logicc.compiler.graph.nodes import Node, building, current_table
 from logicc.compiler.ir.nodes import Region
 from logicc.compiler.render.products import Product, Values, possible_products, with_products, worth_taking
+from logicc.compiler.render.torch.stages import Render, Stages
 from logicc.compiler.runtime import contraction
 from logicc.compiler.runtime.blocks import Block
 from logicc.torch_internals import is_eager, is_jit_traced, untraced
 
 
 class ProductSteps:
-    """For a region that has kernels. `render` gives the steps of another region with the same inputs."""
+    """For a region that has kernels."""
 
-    def __init__(self, region: Region, on_host: bool, render: Callable[[Region], Block]) -> None:
+    def __init__(self, region: Region, on_host: bool, render: Render, inputs: Sequence[Node]) -> None:
         self.region, self.on_host, self.render, self.table = region, on_host, render, current_table()
+        self.inputs = inputs
         self.blocks: dict[Region, Block] = {}
 
     @cached_property
@@ -38,5 +40,5 @@ class ProductSteps:
         with untraced(), building(self.table):
             rest = with_products(self.region, ways, values)
             if rest not in self.blocks:
-                self.blocks[rest] = self.render(rest)
+                self.blocks[rest] = self.render(Stages([], rest), self.inputs)
         return self.blocks[rest]

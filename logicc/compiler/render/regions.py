@@ -26,8 +26,8 @@ from logicc.compiler.render.llvm.places import gradient_strides
 from logicc.compiler.render.product_steps import ProductSteps
 from logicc.compiler.render.torch.joins import pads_too_much
 from logicc.compiler.render.torch.renderer import real_of
-from logicc.compiler.render.torch.runs import InTorch, Render, is_column
-from logicc.compiler.render.torch.stages import Stages
+from logicc.compiler.render.torch.runs import InTorch, is_column
+from logicc.compiler.render.torch.stages import Render
 from logicc.compiler.runtime.checks import Checks
 from logicc.compiler.runtime.execution import is_ordinary, plain
 from logicc.compiler.runtime.layouts import add_layouts, lying_as, never
@@ -97,10 +97,8 @@ class Runner:
         self.kernels: list[Kernel] = []
         self.launches: dict[Hashable, Launches | None] = {}
         self.latest: Launches | None = None
-        self.in_torch = InTorch(region, mode, render, self.inputs, sites, may_compile and is_foreign)
-        inputs = self.inputs  # and not this runner, which is to be freed without a collection
-        self.products = ProductSteps(region, mode.reads_freely, lambda rest: render(Stages([], rest), inputs))
-        self.in_torch.products = self.products if self.target else None
+        self.products = ProductSteps(region, mode.reads_freely, render, self.inputs) if self.target else None
+        self.in_torch = InTorch(region, mode, render, self.inputs, sites, may_compile and is_foreign, self.products)
         self.ran = ""  # for `explain`
 
     def __call__(self, checks: Checks, *values: Any) -> Tensor:
@@ -199,7 +197,7 @@ class Runner:
             return None
         if pads_too_much(self.kernel_nodes, lambda size: size_in(dict(known), size)):
             return None
-        if self.products.chosen(dict(known)):
+        if self.products and self.products.chosen(dict(known)):
             return None
         forms = {}
         for node, tensor in zip(self.tensors, tensors):

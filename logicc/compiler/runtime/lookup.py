@@ -104,7 +104,8 @@ def gather(source: Tensor, extra: int, views: int, shared: bool, *indices: Tenso
     for dim in range(1, len(indices)):
         flat = flat * source.shape[dim] + indices[dim]
     if len(indices) > 1:
-        if not (source.is_contiguous() or shared or _is_crowded(source, 0, flat.numel())):  # it would all be copied
+        # Flattening would copy the whole source.
+        if not (source.is_contiguous() or shared or _is_crowded(source, 0, flat.numel())):
             return source[indices]
         source = source.flatten(0, len(indices) - 1)
     shape = flat.shape[:extra]

@@ -327,9 +327,8 @@ class Connectives:
         ceiling, count = self.walker.ceiling, t.case_count(node.axes.union(node.over))
         if not ceiling or ceiling.needs_products or any(isinstance(own, t.Call) for own in walk([count])):
             return False
-        self.walker.limits = {
-            t.whole(contraction.while_few, count, t.Context("reads_freely"), ceiling): None
-        } | self.walker.limits
+        check = t.whole(contraction.while_few, count, t.Context("reads_freely"), ceiling)
+        self.walker.limits = {check: None, **self.walker.limits}
         return True
 
     def contracted(self, node: Quant, factors: tuple[Node, ...], mask: Guard) -> Node:

@@ -79,17 +79,16 @@ class Graded(Negation):
         holds = self.atoms.holds(node.atom, mask)
         return holds if node.positive else b.invert(holds)
 
-    def branches(self, node: Either, mask: Guard) -> tuple[Node, Guard]:
-        """The test, and the mask of the first branch. That may read padding where the test fails."""
+    def either(self, node: Either, view: Callable[[Node, Guard], Scaled], mask: Guard) -> Scaled:
         test = self.classical.holds(node.test, mask)
-        return test, b.narrowed(mask, test) if mask is not None and isinstance(node.otherwise, Crisp) else mask
+        if isinstance(node.otherwise, Crisp):  # the first branch may then read padding where the test fails
+            narrowed = mask and b.narrowed(mask, test)
+            return scaled.chosen(test, view(node.then, narrowed), view(node.otherwise, mask))
+        usual = view(node.then, mask)
+        return scaled.chosen(b.invert(test), view(node.otherwise, mask), usual, Op.RARELY)
 
     def by_test(self, node: Either, view: Callable[[Node, Guard], Node], mask: Guard) -> Node:
-        test, narrowed = self.branches(node, mask)
-        then, otherwise = view(node.then, narrowed), view(node.otherwise, mask)
-        if isinstance(node.otherwise, Crisp):
-            return b.select(test, then, otherwise)
-        return b.select(b.invert(test), otherwise, then, Op.RARELY)
+        return self.either(node, lambda *branch: scaled.plain(view(*branch)), mask).mantissa
 
     @remembered
     def number(self, node: Node, is_wide: bool, mask: Guard) -> Scaled:
@@ -107,12 +106,8 @@ class Graded(Negation):
                 return scaled.in_form(scaled.loaded(own, (self.terms.single(row, None),), like), is_wide)
             case Sides(holds):
                 return self.number(holds, is_wide, mask)
-            case Either(_, then, otherwise):
-                test, narrowed = self.branches(node, mask)
-                usual, other = self.number(then, is_wide, narrowed), self.number(otherwise, is_wide, mask)
-                if isinstance(otherwise, Crisp):
-                    return scaled.chosen(test, usual, other)
-                return scaled.chosen(b.invert(test), other, usual, Op.RARELY)
+            case Either():
+                return self.either(node, lambda part, own: self.number(part, is_wide, own), mask)
             case Agreement():
                 return self.agreement(node, lambda part: self.number(part, is_wide, mask), mask)
             case Ratio():

@@ -15,7 +15,7 @@ from logicc.compiler.semantics import scans
 from logicc.compiler.semantics.cases import Walk, unravelled
 
 _FEW_CASES = 12
-_FEW_PLACES = 4
+_FEW_PLACES = 4  # up to which each case is compared with all of them
 _MOST_IN_A_RUN = 16  # each is a field of a table
 
 

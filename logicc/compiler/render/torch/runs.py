@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from logicc.compiler.render.product_steps import ProductSteps
 from logicc.compiler.render.torch.joins import unpadded
 from logicc.compiler.render.torch.repeats import Repeat, run_and_shorten
 from logicc.compiler.render.torch.shortcuts import at_once
-from logicc.compiler.render.torch.stages import Stages, staged
+from logicc.compiler.render.torch.stages import Render, Stages, staged
 from logicc.compiler.render.torch.tiles import Cutting, Peaks
 from logicc.compiler.runtime import algebra
 from logicc.compiler.runtime.blocks import Block
@@ -33,8 +33,6 @@ from logicc.compiler.runtime.site import Site
 from logicc.compiler.schedule.facts import size_in
 from logicc.torch_internals import is_eager, is_jit_traced, untraced
 
-# The block takes the `Checks`, and then the values of those nodes.
-Render = Callable[[Region | Stages, Sequence[Node]], Block]
 _KEPT_SHAPES = 64
 _COMPARABLE = frozenset([*ORDINARY, int, float, bool])
 
@@ -48,8 +46,9 @@ class InTorch:
     """The first of the `inputs` are the tensors that are loaded from, each with its site."""
 
     def __init__(
-        self, region: Region, mode: Mode, render: Render, inputs: list[Node], sites: Sequence[Site], has_plug_ins: bool
-    ) -> None:
+        self, region: Region, mode: Mode, render: Render, inputs: list[Node], sites: Sequence[Site], has_plug_ins: bool,
+        products: ProductSteps | None,
+    ) -> None:  # fmt: skip
         self.given, self.render, self.inputs, self.table = region, render, inputs, current_table()
         self.tensors = tuple([(is_column(node), site) for node, site in zip(inputs, sites)])
         self.context: dict[Node, Any] = {t.Context("dtype"): mode.dtype, t.Context("device"): mode.device}
@@ -58,7 +57,7 @@ class InTorch:
         self.blocks: dict[Hashable, tuple[object, Block]] = {}  # each for the latest sizes that needed tiles, or none
         self.may_stage = has_plug_ins and targets.target_for(mode.device) is not None
         self.repeats: dict[Hashable, Repeat | None] = {}  # by the values' layouts. None until those come again
-        self.products: ProductSteps | None = None  # which a runner sets if it has kernels
+        self.products = products
         self.has_tiles = self.has_products = False  # in the latest call
 
     @cached_property

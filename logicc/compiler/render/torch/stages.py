@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ from logicc.compiler.ir.nodes import (
     rewritten,
 )
 from logicc.compiler.render.torch.gathers import on_stack
+from logicc.compiler.runtime.blocks import Block
 
 _FEW_CALLS = 6  # past this many, a kernel for each takes too long to compile
 _FEW_OPERANDS = 4  # a kernel works out each of them for every place in the stack
@@ -36,6 +37,10 @@ class Stages(NamedTuple):
 
     groups: list[list[Plain]]
     rest: Region
+
+
+# The block takes the `Checks`, and then the values of those nodes.
+Render = Callable[[Region | Stages, Sequence[Node]], Block]
 
 
 def _is_arithmetic(node: Node) -> bool:
